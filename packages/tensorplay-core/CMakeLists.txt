@@ -1,0 +1,49 @@
+cmake_minimum_required(VERSION 3.20)
+project(tensorplay LANGUAGES CXX)
+
+if(NOT CMAKE_CXX_COMPILER_ID MATCHES "GNU|Clang")
+  message(FATAL_ERROR "TensorPlay needs GCC or Clang; found ${CMAKE_CXX_COMPILER_ID}")
+endif()
+
+find_package(Python REQUIRED COMPONENTS Interpreter Development.Module)
+find_package(Threads REQUIRED)
+
+set(CMAKE_CXX_STANDARD 20)
+set(CMAKE_CXX_STANDARD_REQUIRED ON)
+set(CMAKE_CXX_VISIBILITY_PRESET hidden)
+set(CMAKE_VISIBILITY_INLINES_HIDDEN ON)
+set(CMAKE_POSITION_INDEPENDENT_CODE ON)
+set(CMAKE_CXX_FLAGS_RELEASE "-O2 -DNDEBUG")
+include_directories(csrc)
+# Integer tensors wrap on overflow, and one block of memory is read as several types.
+add_compile_options(-Wall -Wno-psabi -fwrapv -fno-strict-aliasing -fno-math-errno -fno-trapping-math)
+
+file(GLOB sources CONFIGURE_DEPENDS
+     csrc/kernel/*.cpp csrc/engine/*.cpp csrc/autograd/*.cpp csrc/rules/*.cpp csrc/python/*.cpp)
+file(GLOB kernel_sources CONFIGURE_DEPENDS csrc/cpu/*.cpp)
+file(GLOB simd_sources CONFIGURE_DEPENDS csrc/cpu/simd/*.cpp)
+Python_add_library(_C MODULE WITH_SOABI ${sources} ${kernel_sources})
+target_link_libraries(_C PRIVATE Threads::Threads)
+if(CMAKE_CXX_COMPILER_ID STREQUAL "GNU")
+  set_source_files_properties(${kernel_sources} PROPERTIES COMPILE_OPTIONS -fvect-cost-model=dynamic)
+endif()
+
+# Lowest first: of an inline function's copies, the linker keeps the first it meets.
+function(add_isa name)
+  add_library(${name} OBJECT ${simd_sources})
+  target_compile_definitions(${name} PRIVATE TP_ISA=${name})
+  target_compile_options(${name} PRIVATE -O3 -ffp-contract=fast ${ARGN})
+  target_link_libraries(_C PRIVATE ${name})
+endfunction()
+
+add_isa(baseline)
+if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
+  set(avx2_flags -mavx2 -mfma -mf16c -mbmi2)
+  add_isa(avx2 ${avx2_flags} -mtune=haswell)
+  add_isa(avx512 ${avx2_flags} -mavx512f -mavx512bw -mavx512dq -mavx512vl
+          -mtune=skylake-avx512 -mprefer-vector-width=512)
+elseif(CMAKE_SYSTEM_PROCESSOR MATCHES "aarch64|arm64")
+  add_isa(neon)
+endif()
+
+install(TARGETS _C DESTINATION tensorplay)

@@ -1,0 +1,170 @@
+// Running sums, products and extremes along one dimension.
+#include <cmath>
+
+#include "cpu/copy.h"
+#include "cpu/pool.h"
+#include "cpu/registry.h"
+#include "cpu/walk.h"
+
+namespace tp::cpu {
+namespace {
+
+// A scan has a State, the state it starts from, and `step`, which takes in one element and returns
+// the running result.
+
+template <class T>
+using Accumulator =
+    std::conditional_t<std::is_integral_v<T>, T,
+                       std::conditional_t<kIsComplex<T>, std::complex<double>, double>>;
+
+template <class T>
+struct Sum {
+  using State = Accumulator<T>;
+  static State start() { return State(0); }
+  static T step(State& total, T value, i64) { return T(total += State(value)); }
+};
+
+template <class T>
+struct Product {
+  using State = Accumulator<T>;
+  static State start() { return State(1); }
+  static T step(State& total, T value, i64) { return T(total *= State(value)); }
+};
+
+template <class T>
+struct LogSumExp {
+  // The sum of exponentials is exp(peak) * (1 + rest).
+  struct State {
+    double peak, rest;
+  };
+  static State start() { return {-INFINITY, -1}; }
+  static T step(State& state, T value, i64) {
+    if (value > state.peak) {
+      state = {value, (state.rest + 1) * std::exp(state.peak - value)};
+    } else {
+      state.rest += value == state.peak ? 1 : std::exp(value - state.peak);
+    }
+    return T(state.peak + std::log1p(T(state.rest)));
+  }
+};
+
+// The last of equals wins, and so does each NaN.
+template <class T, bool kLargest>
+struct Extreme {
+  struct State {
+    T best;
+    i64 index;
+  };
+  static State start() {
+    using Limits = std::numeric_limits<T>;
+    if (Limits::has_infinity) return {kLargest ? -Limits::infinity() : Limits::infinity(), 0};
+    return {kLargest ? Limits::min() : Limits::max(), 0};
+  }
+  static T step(State& state, T value, i64 position) {
+    if (value != value || (kLargest ? value >= state.best : value <= state.best)) {
+      state = {value, position};
+    }
+    return state.best;
+  }
+};
+template <class T>
+using Maximum = Extreme<T, true>;
+template <class T>
+using Minimum = Extreme<T, false>;
+
+// Contiguous arrays of shape (outer, length, inner). A lane is one (outer, inner) position.
+struct Lanes {
+  const void* input;
+  void* out;
+  i64* indices;
+  i64 length, inner;
+};
+
+template <class T, class Scan>
+void scan_lanes(Lanes lanes, i64 begin, i64 end) {
+  using State = typename Scan::State;
+  const T* __restrict input = static_cast<const T*>(lanes.input);
+  T* __restrict out = static_cast<T*>(lanes.out);
+  const i64 length = lanes.length, inner = lanes.inner;
+  const auto step = [=](State& state, i64 position, i64 at) {
+    out[at] = Scan::step(state, input[at], position);
+    if constexpr (requires { state.index; }) lanes.indices[at] = state.index;
+  };
+  if (inner == 1) {
+    // Two rows at once, as each step waits for the one before.
+    for (; begin + 2 <= end; begin += 2) {
+      State first = Scan::start(), second = first;
+      for (i64 i = 0, at = begin * length; i < length; ++i, ++at) {
+        step(first, i, at), step(second, i, at + length);
+      }
+    }
+    State state = Scan::start();
+    for (i64 i = 0; begin < end && i < length; ++i) step(state, i, begin * length + i);
+    return;
+  }
+  // Neighbouring lanes advance together, so memory is read in order.
+  constexpr i64 kWidth = 1024;
+  alignas(State) char storage[kWidth * sizeof(State)];
+  State* states = reinterpret_cast<State*>(storage);
+  for (i64 width; begin < end; begin += width) {
+    const i64 column = begin % inner, first = (begin - column) * length + column;
+    width = std::min({end - begin, inner - column, kWidth});
+    std::fill_n(states, width, Scan::start());
+    for (i64 i = 0; i < length; ++i) {
+      for (i64 lane = 0; lane < width; ++lane) step(states[lane], i, first + i * inner + lane);
+    }
+  }
+}
+
+void run_scan(const View& input, int dim, void* out, i64* indices, void (*scan)(Lanes, i64, i64)) {
+  Lanes lanes{input.data, out, indices, input.shape[dim], 1};
+  for (int i = dim + 1; i < input.ndim; ++i) lanes.inner *= input.shape[i];
+  const i64 count = input.numel / lanes.length;
+  i64 grain = 8192 / lanes.length + 1;
+  // Narrow strips of columns would share cache lines and defeat the prefetcher.
+  if (lanes.inner > 1 && count >= 2 * grain) {
+    grain = std::max(grain, std::min(lanes.inner, std::max<i64>(count / thread_count(), 32)));
+  }
+  parallel_for(count, grain, [&](i64 begin, i64 end) { scan(lanes, begin, end); });
+}
+
+// Other dtypes are widened to one of `Types`.
+template <template <class> class Scan, class... Types>
+bool scan(const Call& call, bool with_indices = false) {
+  const View &out = call.out(), &input = call[0].tensor();
+  const int dim = checked_dim(call[1], input);
+  require_fit(same_shape(out, input) && out.dtype == input.dtype);
+  i64* indices = nullptr;
+  if (with_indices) {
+    const View& view = call.out(1);
+    require_fit(view.dtype == DType::Int64 && view.contiguous && view.numel == input.numel);
+    indices = view.as<i64>();
+  }
+  DType wide = arithmetic_dtype(input.dtype);
+  if (!is_inexact(wide) && ((wide != dtype_of<Types>) && ...)) wide = DType::Int64;
+  const bool known = with_type_among<Types...>(wide, [&]<class T>() {
+    const Dense<T> from(input), to(out, Dense<T>::Use::Write);
+    run_scan(from.view(), dim, to.data(), indices, scan_lanes<T, Scan<T>>);
+    to.write_back();
+  });
+  if (!known) fail(ErrorKind::Unsupported, "does not support dtype ", input.dtype);
+  return true;
+}
+
+}  // namespace
+
+TP_KERNEL(_cumsum) {
+  return scan<Sum, float, double, int32_t, i64, std::complex<float>, std::complex<double>>(call);
+}
+
+TP_KERNEL(_cumprod) {
+  return scan<Product, float, double, i64, std::complex<float>, std::complex<double>>(call);
+}
+
+TP_KERNEL(_logcumsumexp) { return scan<LogSumExp, float, double>(call); }
+
+TP_KERNEL(_cummax) { return scan<Maximum, float, double, i64, uint64_t>(call, true); }
+
+TP_KERNEL(_cummin) { return scan<Minimum, float, double, i64, uint64_t>(call, true); }
+
+}  // namespace tp::cpu

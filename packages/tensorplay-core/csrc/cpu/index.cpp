@@ -42,6 +42,25 @@ class Selection {
     }
   }
 
+  Axis axis(int which) const {
+    const int dim = dim_ + which;
+    return {tensor_.shape[dim], tensor_.strides[dim], dim, ErrorKind::Index, wrap_};
+  }
+
+  // One index tensor that picks single elements makes a plain gather or scatter.
+  bool picks_elements() const {
+    const auto is_one = [](i64 size) { return size == 1; };
+    return indices_.size() == 1 && std::all_of(shape_ + dim_ + rank_, shape_ + ndim_, is_one);
+  }
+
+  void walk_elements(const View& other, IndexedWalk& walk) const {
+    for (int i = 0; i < ndim_; ++i) {
+      walk.add(shape_[i],
+               {i < dim_ ? tensor_.strides[i] : 0, is_picked(i) ? indices_[0].strides[i - dim_] : 0,
+                broadcast_stride(other, shape(), i)});
+    }
+  }
+
   // Checks the picks in [begin, end), and writes their offsets in the tensor.
   void resolve(i64 begin, i64 end, i64* offsets) const {
     const Ints picked = shape().subspan(dim_, rank_);
@@ -50,19 +69,11 @@ class Selection {
       Walk<1> walk;
       for (int i = 0; i < rank_; ++i) walk.add(picked[i], {broadcast_stride(index, picked, i)});
       walk.runs(begin, end, [&](i64 position, i64 length, auto at) {
-        const int dim = dim_ + which;
-        const i64 size = tensor_.shape[dim], stride = tensor_.strides[dim], step = walk.step(0);
-        const i64 turn = wrap_ ? size : 0;
-        const bool adds = which > 0;
-        const i64* from = index.as<i64>() + at[0];
+        const Axis along = axis(which);
+        const i64 *from = index.as<i64>() + at[0], step = walk.step(0);
         i64* to = offsets + (position - begin);
-        for (i64 i = 0; i < length; ++i) {
-          const i64 given = from[i * step], place = given + (turn & (given >> 63));
-          if (uint64_t(place) >= uint64_t(size)) {
-            fail_out_of_bounds(ErrorKind::Index, given, dim, size);
-          }
-          to[i] = place * stride + (adds ? to[i] : 0);
-        }
+        if (which == 0) std::fill_n(to, length, 0);
+        for (i64 i = 0; i < length; ++i) to[i] += along.offset(from[i * step]);
       });
     }
   }
@@ -118,10 +129,19 @@ TP_KERNEL(_index) {
   const Selection selection(input, call[1].tensors(), call[2], call[3].flag());
   Walk<2> outer, picks, inner;
   selection.split(out, outer, picks, inner);
-  require_fit(out.contiguous && out.numel == outer.count() * picks.count() * inner.count());
+  const Ints shape = selection.shape();
+  require_fit(out.contiguous &&
+              std::equal(shape.begin(), shape.end(), out.shape, out.shape + out.ndim));
+  if (selection.picks_elements()) {
+    IndexedWalk walk;
+    selection.walk_elements(out, walk);
+    gather_elements(walk, out.data, input, call[1].tensors()[0].as<i64>(), selection.axis(0));
+    return true;
+  }
   const i64 size = size_of(out.dtype), bytes = inner.count() * size, count = picks.count();
   const i64 grain = kGrainBytes / (bytes + 8) + 1;
   if (outer.count() == 1) {
+    constexpr i64 kIndexBlock = 256;  // keeps the offsets in the first-level cache
     parallel_for(count, grain, [&](i64 begin, i64 end) {
       for (i64 offsets[kIndexBlock]; begin < end; begin += kIndexBlock) {
         const i64 length = std::min(end - begin, kIndexBlock);
@@ -151,6 +171,14 @@ TP_KERNEL(_index_put) {
   selection.split(values, outer, picks, inner);
   const i64 size = size_of(out.dtype), count = picks.count(), width = inner.count();
   if (!count) return true;
+  if (selection.picks_elements() && outer.count() == 1) {
+    const View& index = call[1].tensors()[0];
+    selection.axis(0).check(index);
+    IndexedWalk walk;
+    selection.walk_elements(values, walk);
+    mover.scatter(walk, out.data, index.as<i64>(), values.data, selection.axis(0));
+    return true;
+  }
   Scratch<i64> scratch(count);
   const i64* offsets = scratch.data();
   selection.resolve_all(count, scratch.data());
@@ -166,13 +194,22 @@ TP_KERNEL(_index_put) {
   const auto put = [&](char* to, const char* from, i64 part) {
     if (width == 1) {
       return picks.runs(0, count, [&](i64 pick, i64 length, auto at) {
-        mover.spread(to, offsets + pick, from + at[1] * size, picks.step(1), length);
+        IndexedWalk walk;
+        walk.add(length, {0, 1, picks.step(1)});
+        const Axis memory{INT64_MAX, 1, 0, ErrorKind::Index, false};
+        mover.scatter(walk, to, offsets + pick, from + at[1] * size, memory);
       });
     }
     const i64 first = by_column ? width * part / parts : 0;
     const i64 last = by_column ? width * (part + 1) / parts : width;
     picks.each(0, count, [&](i64 pick, auto block) {
       if (!by_column && owner_of(offsets[pick], parts) != part) return;
+      if (pick + 4 < count) __builtin_prefetch(to + offsets[pick + 4] * size);
+      if (inner.is_one_run()) {
+        return mover.run(to + (offsets[pick] + first * inner.step(0)) * size, inner.step(0),
+                         from + (block[1] + first * inner.step(1)) * size, inner.step(1),
+                         last - first);
+      }
       inner.runs(first, last, [&](i64, i64 length, auto at) {
         mover.run(to + (offsets[pick] + at[0]) * size, inner.step(0),
                   from + (block[1] + at[1]) * size, inner.step(1), length);

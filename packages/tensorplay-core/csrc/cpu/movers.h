@@ -1,16 +1,45 @@
 // The inner loops of indexing: elements that are copied, or combined into their destination.
 #pragma once
 
-#include "kernel/call.h"
+#include "cpu/walk.h"
 
 namespace tp::cpu {
 
-// Steps and offsets count elements.
+// A dimension that is indexed.
+struct Axis {
+  i64 size, stride;
+  int dim;
+  ErrorKind error;
+  bool wraps;  // whether negative indices count from the end
+
+  i64 offset(i64 index) const {
+    if (uint64_t(index) < uint64_t(size)) [[likely]]
+      return index * stride;
+    if (wraps && index < 0 && index >= -size) return (index + size) * stride;
+    reject(index, size, dim, error);
+  }
+
+  // Throws if any index is out of bounds.
+  void check(const View& index) const;
+
+ private:
+  [[noreturn]] static void reject(i64 index, i64 size, int dim, ErrorKind error);
+};
+
+// Operands: the indexed tensor (with stride 0 along the axis), the indices, the other tensor.
+using IndexedWalk = Walk<3>;
+
+// Fills the contiguous `to`, in the order of the walk.
+void gather_elements(const IndexedWalk& walk, char* to, const View& from, const i64* indices,
+                     Axis axis);
+
+// Steps count elements.
 struct Mover {
   // Element i goes from `from[i * from_step]` to `to[i * to_step]`.
   void (*run)(char* to, i64 to_step, const char* from, i64 from_step, i64 count);
-  // Element i goes from `from[i * from_step]` to `to[offsets[i]]`, in order.
-  void (*spread)(char* to, const i64* offsets, const char* from, i64 from_step, i64 count);
+  // In the order of the walk. Indices are checked as they are used, since `to` may overlap them.
+  void (*scatter)(const IndexedWalk& walk, char* to, const i64* indices, const char* from,
+                  Axis axis);
 };
 
 // `reduce` is "assign", "sum", "prod", "amax" or "amin".
@@ -34,10 +63,5 @@ bool with_size(i64 size, const Body& body) {
     default: return false;
   }
 }
-
-[[noreturn]] void fail_out_of_bounds(ErrorKind kind, i64 index, int dim, i64 size);
-
-// Indices are resolved this many at a time, so that their offsets stay in the first-level cache.
-inline constexpr i64 kIndexBlock = 256;
 
 }  // namespace tp::cpu

@@ -234,14 +234,18 @@ TP_KERNEL(_random) {
   }
   const Dense<i64> dense(out.view, Dense<i64>::Use::Write);
   const bool masks = !(range.span & (range.span - 1));
+  // A 32-bit remainder by two multiplications: Lemire, Kaser and Kurz (2019).
+  const uint64_t reciprocal = masks ? 0 : UINT64_MAX / range.span + 1;
   Generator(call[3]).generate(
       out.view.numel, 1 + two_words, Work::Light,
       [=, to = dense.data()](const uint32_t* words, i64 first, i64 count) {
         for (i64 i = 0; i < count; ++i) {
           const uint64_t word = two_words ? wide_word(words + 2 * i) : words[i];
-          to[first + i] = range.low + (masks       ? word & (range.span - 1)
-                                       : two_words ? word % range.span
-                                                   : uint32_t(word) % uint32_t(range.span));
+          to[first + i] =
+              range.low + (masks ? word & (range.span - 1)
+                           : two_words
+                               ? word % range.span
+                               : uint64_t(__uint128_t(reciprocal * word) * range.span >> 64));
         }
       });
   dense.write_back();

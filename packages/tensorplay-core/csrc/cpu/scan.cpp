@@ -116,14 +116,16 @@ void scan_lanes(Lanes lanes, i64 begin, i64 end) {
   }
 }
 
-void run_scan(const View& input, int dim, void* out, i64* indices, void (*scan)(Lanes, i64, i64)) {
+void run_scan(const View& input, int dim, void* out, i64* indices, i64 narrowest,
+              void (*scan)(Lanes, i64, i64)) {
   Lanes lanes{input.data, out, indices, input.shape[dim], 1};
   for (int i = dim + 1; i < input.ndim; ++i) lanes.inner *= input.shape[i];
   const i64 count = input.numel / lanes.length;
   i64 grain = 8192 / lanes.length + 1;
-  // Narrow strips of columns would share cache lines and defeat the prefetcher.
+  // Threads on narrow strips of columns prefetch each other's cache lines.
   if (lanes.inner > 1 && count >= 2 * grain) {
-    grain = std::max(grain, std::min(lanes.inner, std::max<i64>(count / thread_count(), 32)));
+    grain =
+        std::max(grain, std::min(lanes.inner, std::max<i64>(count / thread_count(), narrowest)));
   }
   parallel_for(count, grain, [&](i64 begin, i64 end) { scan(lanes, begin, end); });
 }
@@ -144,7 +146,8 @@ bool scan(const Call& call, bool with_indices = false) {
   if (!is_inexact(wide) && ((wide != dtype_of<Types>) && ...)) wide = DType::Int64;
   const bool known = with_type_among<Types...>(wide, [&]<class T>() {
     const Dense<T> from(input), to(out, Dense<T>::Use::Write);
-    run_scan(from.view(), dim, to.data(), indices, scan_lanes<T, Scan<T>>);
+    constexpr i64 kNarrowest = std::is_same_v<Scan<T>, LogSumExp<T>> ? 32 : 1024;
+    run_scan(from.view(), dim, to.data(), indices, kNarrowest, scan_lanes<T, Scan<T>>);
     to.write_back();
   });
   if (!known) fail(ErrorKind::Unsupported, "does not support dtype ", input.dtype);

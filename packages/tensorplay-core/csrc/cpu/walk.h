@@ -14,7 +14,7 @@ class Walk {
  public:
   using Offsets = std::array<i64, kOperands>;
 
-  Walk() { shape_[0] = 1, strides_[0] = {}; }
+  Walk() { shape_[0] = shape_[1] = 1, strides_[0] = strides_[1] = {}; }
 
   // Appends a dimension, outermost first, merging it with the one before where strides allow.
   void add(i64 size, const Offsets& strides) {
@@ -30,7 +30,7 @@ class Walk {
   }
 
   i64 count() const { return count_; }
-  bool is_one_run() const { return last_ == 0; }
+  bool is_one_run() const { return last_ == 1; }
   // An operand's stride within a run.
   i64 step(int operand) const { return strides_[last_][operand]; }
 
@@ -38,27 +38,28 @@ class Walk {
   template <class Body>
   void runs(i64 begin, i64 end, const Body& body) const {
     if (begin >= end) return;
-    i64 counters[kMaxDims];
-    Offsets offsets{};
-    const auto advance = [&](int dim, i64 count) {
-      counters[dim] += count;
-      for (int i = 0; i < kOperands; ++i) offsets[i] += count * strides_[dim][i];
-    };
+    // The last two dimensions, a plane of rows, are walked in registers.
+    const int row_dim = last_ - 1;
+    const i64 width = shape_[last_], height = shape_[row_dim];
+    const Offsets steps = strides_[last_], row_steps = strides_[row_dim];
+    i64 counters[kMaxDims + 1];
     for (i64 dim = last_, rest = begin; dim >= 0; --dim) {
       const i64 carry = rest < shape_[dim] ? 0 : rest / shape_[dim];
-      counters[dim] = 0;
-      advance(dim, rest - carry * shape_[dim]);
+      counters[dim] = rest - carry * shape_[dim];
       rest = carry;
     }
-    for (;;) {
-      const i64 length = std::min(end - begin, shape_[last_] - counters[last_]);
-      body(begin, length, Offsets(offsets));
-      if ((begin += length) == end) return;
-      int dim = last_;
-      do {
-        advance(dim, -counters[dim]);
-        advance(--dim, 1);
-      } while (counters[dim] == shape_[dim]);
+    for (i64 column = counters[last_];;) {
+      Offsets at{};
+      for (int dim = 1; dim < last_; ++dim) at = moved(at, strides_[dim], counters[dim]);
+      for (i64 row = counters[row_dim]; row < height; ++row, column = 0) {
+        const i64 length = std::min(end - begin, width - column);
+        body(begin, length, moved(at, steps, column));
+        if ((begin += length) == end) return;
+        at = moved(at, row_steps, 1);
+      }
+      int dim = row_dim;
+      do counters[dim--] = 0;
+      while (++counters[dim] == shape_[dim]);
     }
   }
 
@@ -68,16 +69,23 @@ class Walk {
     runs(begin, end, [&](i64 position, i64 length, Offsets offsets) {
       for (const i64 stop = position + length; position < stop; ++position) {
         body(position, offsets);
-        for (int i = 0; i < kOperands; ++i) offsets[i] += step(i);
+        offsets = moved(offsets, strides_[last_], 1);
       }
     });
   }
 
  private:
-  int last_ = 0;
+  static Offsets moved(Offsets offsets, const Offsets& strides, i64 count) {
+#pragma GCC unroll 4
+    for (int i = 0; i < kOperands; ++i) offsets[i] += count * strides[i];
+    return offsets;
+  }
+
+  // Dimension 0 always has size 1, so that there is always a plane.
+  int last_ = 1;
   i64 count_ = 1;
-  i64 shape_[kMaxDims];
-  Offsets strides_[kMaxDims];
+  i64 shape_[kMaxDims + 1];
+  Offsets strides_[kMaxDims + 1];
 };
 
 // Uninitialised working memory that stays off the heap while it is small.

@@ -1,9 +1,9 @@
 // Sorting and top-k. Every dtype is mapped to unsigned keys that sort in the wanted order.
-#include "cpu/radix_sort.h"
 #include "cpu/registry.h"
+#include "cpu/simd/radix_sort.h"
 #include "cpu/walk.h"
 
-namespace tp::cpu {
+namespace tp::cpu::TP_ISA {
 namespace {
 
 constexpr i64 kBlock = 256, kGrain = 16384;
@@ -99,7 +99,9 @@ class Selector {
       : codec_(codec),
         length_(length),
         k_(k),
-        room_(std::min(length, k <= kInsertionLimit ? k : 2 * k)),
+        room_(length <= RadixSort<Key>::kFew / 2 && k > 1
+                  ? length
+                  : std::min(length, k <= kInsertionLimit ? k : 2 * k)),
         scratch_(2 * room_) {}
 
   void select(const Row& row) {
@@ -118,10 +120,16 @@ class Selector {
   }
 
  private:
-  static constexpr i64 kInsertionLimit = 16, kGroup = 16;
+  static constexpr i64 kInsertionLimit = 16, kGroup = 32;
+  static constexpr auto kLaneBits = [] {
+    std::array<uint32_t, kGroup> bits{};
+    for (int i = 0; i < kGroup; ++i) bits[i] = 1u << i;
+    return bits;
+  }();
 
   static void sort(Item*& items, Item*& spare, i64 count) {
-    if (RadixSort<Key>::sort(items, spare, count) == spare) std::swap(items, spare);
+    RadixSort<Key>::sort(items, spare, count);
+    std::swap(items, spare);
   }
 
   // Only keys below the k-th best so far matter, and they soon become rare. A short list takes
@@ -135,10 +143,11 @@ class Selector {
       codec_.encode(codec_, row, begin, count, keys);
       std::fill_n(keys + count, kGroup, ~Key(0));
       for (i64 group = 0; group < count; group += kGroup) {
-        Key passing = 0;
-        for (int i = 0; i < kGroup; ++i) passing += keys[group + i] < bar;
-        if (!passing) continue;
-        for (i64 i = group; i < group + kGroup; ++i) {
+        uint32_t passing = 0;
+#pragma GCC unroll 1
+        for (int i = 0; i < kGroup; ++i) passing |= kLaneBits[i] & -uint32_t(keys[group + i] < bar);
+        for (; passing; passing &= passing - 1) {
+          const i64 i = group + std::countr_zero(passing);
           if (keys[i] >= bar) continue;
           i64 place = k <= kInsertionLimit ? k - 1 : held++;
           for (; k <= kInsertionLimit && place && items[place - 1].key > keys[i]; --place) {
@@ -207,4 +216,4 @@ TP_KERNEL(_sort) { return select(call, call[1], call[2].flag()); }
 
 TP_KERNEL(_topk) { return select(call, call[2], call[3].flag()); }
 
-}  // namespace tp::cpu
+}  // namespace tp::cpu::TP_ISA

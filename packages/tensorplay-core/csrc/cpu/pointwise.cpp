@@ -1,0 +1,210 @@
+// The driver of every pointwise kernel.
+#include "cpu/pointwise.h"
+
+#include "cpu/pool.h"
+
+namespace tp::cpu {
+namespace {
+
+// Few enough that all of a tile's operands stay in the first-level cache.
+constexpr i64 kStagedElements = 1024;
+
+// The result is operand 0. Elements pass between an operand's own dtype and the loop's through
+// `via`, where they round or wrap as they would have in the promoted dtype.
+struct Job {
+  void (*run)(char* const* arrays, i64 count);
+  int count;
+  i64 grain;
+  View views[kMaxOperands];
+  DType dtypes[kMaxOperands], via[kMaxOperands];
+  bool casts[kMaxOperands];
+};
+
+// Whether every operand is a dense array of the loop's type, or a single element.
+bool is_flat(const Job& job) {
+  const i64 numel = job.views[0].numel;
+  for (int i = 0; i < job.count; ++i) {
+    const View& view = job.views[i];
+    if (i && view.numel == 1) continue;
+    if (!view.contiguous || view.numel != numel || job.casts[i]) return false;
+  }
+  return true;
+}
+
+void run_flat(const Job& job, i64 begin, i64 end) {
+  Stage stages[kMaxOperands - 1];
+  char* arrays[kMaxOperands];
+  i64 sizes[kMaxOperands], chunk = end - begin;
+  for (int i = 0; i < job.count; ++i) {
+    const View& view = job.views[i];
+    const DType dtype = job.dtypes[i];
+    if (i == 0 || view.numel != 1) {
+      sizes[i] = size_of(dtype);
+      arrays[i] = view.data + begin * sizes[i];
+      continue;
+    }
+    alignas(16) char converted[16];
+    Tile element{view.data, 0, 0, view.dtype};
+    if (job.casts[i]) {
+      const Tile source = std::exchange(element, {converted, 0, 0, dtype});
+      transfer_via(job.via[i], element, source, 1, 1);
+    }
+    chunk = std::min(chunk, Stage::kBytes / 16);
+    transfer(stages[i - 1].tile(dtype, chunk), element, 1, chunk);
+    sizes[i] = 0;
+    arrays[i] = stages[i - 1].bytes;
+  }
+  for (; end - begin > chunk; begin += chunk) {
+    job.run(arrays, chunk);
+    for (int i = 0; i < job.count; ++i) arrays[i] += chunk * sizes[i];
+  }
+  job.run(arrays, end - begin);
+}
+
+void run_tiles(const Job& job, const LoopNest& nest, const Tiling& tiling, i64 begin, i64 end) {
+  // A repeated row is worth laying out once if enough tiles then run in a single call.
+  const bool repeats_rows = tiling.rows >= 8 && end - begin >= 4;
+  bool staged[kMaxOperands];
+  for (int i = 0; i < job.count; ++i) {
+    const i64 size = size_of(job.dtypes[i]), row_stride = tiling.row_loop.strides[i];
+    const bool has_gaps = tiling.rows > 1 && row_stride != tiling.columns * size;
+    staged[i] = job.casts[i] || tiling.column_loop.strides[i] != size ||
+                (has_gaps && (tiling.columns < kShortRow || (repeats_rows && !row_stride)));
+  }
+
+  Stage stages[kMaxOperands];
+  struct Contents {
+    const char* source = nullptr;
+    i64 rows = 0, columns = 0;
+  } held[kMaxOperands];
+  for (Cursor at(nest, begin); begin < end; ++begin, at.advance(nest)) {
+    const i64 rows = tiling.rows_at(at), columns = tiling.columns_at(at);
+    char* arrays[kMaxOperands];
+    i64 row_strides[kMaxOperands];
+    bool dense = true;
+    for (int i = 0; i < job.count; ++i) {
+      const Tile own = tiling.tile_at(at, i, job.views[i]);
+      const Tile used = staged[i] ? stages[i].tile(job.dtypes[i], columns) : own;
+      if (i && staged[i] &&
+          (held[i].source != own.data || held[i].rows < rows || held[i].columns != columns)) {
+        transfer_via(job.via[i], used, own, rows, columns);
+        held[i] = {own.data, rows, columns};
+      }
+      arrays[i] = used.data, row_strides[i] = used.row_stride;
+      dense = dense && used.is_dense(rows, columns);
+    }
+    if (dense) {
+      job.run(arrays, rows * columns);
+    } else {
+      for (i64 row = 0; row < rows; ++row) {
+        job.run(arrays, columns);
+        for (int i = 0; i < job.count; ++i) arrays[i] += row_strides[i];
+      }
+    }
+    if (staged[0]) {
+      transfer_via(job.via[0], tiling.tile_at(at, 0, job.views[0]),
+                   stages[0].tile(job.dtypes[0], columns), rows, columns);
+    }
+  }
+}
+
+void run_tiled(const Job& job) {
+  LoopNest nest({job.views, size_t(job.count)});
+  bool is_wide = false;
+  for (int i = 0; i < job.count; ++i) {
+    is_wide |= size_of(job.dtypes[i]) > 8 || size_of(job.views[i].dtype) > 8;
+  }
+  const Tiling tiling(nest, is_wide ? kStagedElements / 2 : kStagedElements);
+  const i64 grain = tiling.count == 1 ? 1 : pieces_of(job.grain, tiling.rows * tiling.columns);
+  parallel_for(tiling.count, grain,
+               [&](i64 begin, i64 end) { run_tiles(job, nest, tiling, begin, end); });
+}
+
+const PointwiseLoop* find_loop(std::span<const PointwiseLoop> loops, DType dtype, bool float8) {
+  for (const PointwiseLoop& loop : loops) {
+    if (loop.dtype == dtype) return &loop;
+  }
+  if (is_float8(dtype) && !float8) return nullptr;
+  const DType widened = dtype == DType::Complex64 ? DType::Complex128 : arithmetic_dtype(dtype);
+  const PointwiseLoop* same_size = nullptr;
+  for (const PointwiseLoop& loop : loops) {
+    if (loop.dtype == widened) return &loop;
+    if (category_of(dtype) != Category::Integer || is_inexact(loop.dtype)) continue;
+    if (!is_unsigned(loop.dtype) && size_of(loop.dtype) > size_of(dtype)) return &loop;
+    if (same_bits(loop.dtype, dtype)) same_size = &loop;
+  }
+  return same_size;
+}
+
+}  // namespace
+
+void run_pointwise(const Call& call, const PointwiseLoop& loop, PointwiseOptions options) {
+  if (call.arg_count < loop.arity) {
+    fail(ErrorKind::Type, "expected ", loop.arity, " operands, but got ", call.arg_count);
+  }
+  const DType dtype = same_bits(loop.dtype, call.compute) ? call.compute : loop.dtype;
+  Job job;
+  job.run = loop.run, job.count = loop.arity + 1, job.grain = int(kGrain) / options.cost;
+  job.views[0] = call.out();
+  job.dtypes[0] = loop.result == loop.dtype ? dtype : loop.result;
+  job.via[0] = loop.result == loop.dtype ? call.compute : loop.result;
+  const DType for_numbers = options.round_numbers ? call.compute : arithmetic_dtype(call.compute);
+  for (int i = 1; i < job.count; ++i) {
+    job.views[i] = call[i - 1].operand();
+    job.dtypes[i] = dtype;
+    job.via[i] = call[i - 1].is_number() ? for_numbers : call.compute;
+  }
+  if (loop.has_condition) job.dtypes[1] = job.via[1] = DType::Bool;
+  for (int i = 0; i < job.count; ++i) {
+    // Having the loop's dtype is not enough where the promoted dtype is narrower.
+    job.casts[i] = job.views[i].dtype != job.dtypes[i] || job.via[i] != job.dtypes[i];
+  }
+  if (!job.views[0].numel) return;
+  if (!is_flat(job)) return run_tiled(job);
+  parallel_for(job.views[0].numel, job.grain,
+               [&](i64 begin, i64 end) { run_flat(job, begin, end); });
+}
+
+bool try_pointwise(const Call& call, std::span<const PointwiseLoop> loops,
+                   PointwiseOptions options) {
+  const PointwiseLoop* loop = find_loop(loops, call.compute, options.float8);
+  if (loop) run_pointwise(call, *loop, options);
+  return loop;
+}
+
+void fail_unsupported(DType dtype) {
+  fail(ErrorKind::Unsupported, "does not support dtype ", dtype);
+}
+
+void check_fits(const Number& number, DType dtype) {
+  if (dtype == DType::Bool || number.dtype == DType::Bool) return;
+  const Complex128 value = number.as<Complex128>();
+  bool fits = is_complex(dtype) || value.imag() == 0;
+  if (category_of(dtype) == Category::Integer) {
+    const int bits = size_of(dtype) * 8 - !is_unsigned(dtype);
+    const uint64_t largest = ~uint64_t(0) >> (64 - bits), integer = number.integer;
+    if (is_inexact(number.dtype)) {
+      const double lowest = is_unsigned(dtype) ? 0 : -double(largest) - 1;
+      fits = fits && value.real() >= lowest && value.real() <= double(largest);
+    } else if (number.dtype == DType::Int64 && number.integer < 0) {
+      fits = -integer - !is_unsigned(dtype) <= largest;
+    } else {
+      fits = integer <= largest;
+    }
+  } else if (dtype != DType::Float64 && dtype != DType::Complex128 && !is_float8(dtype)) {
+    const double largest = dtype == DType::Float16    ? 65504
+                           : dtype == DType::BFloat16 ? 0x1.fep127
+                                                      : std::numeric_limits<float>::max();
+    for (double part : {value.real(), value.imag()}) {
+      fits = fits && !(std::isfinite(part) && std::abs(part) > largest);
+    }
+  }
+  if (fits) return;
+  std::string text;
+  number.dtype == DType::Int64 ? describe(text, number.integer) : describe(text, value.real());
+  if (value.imag() != 0) describe(text += " + ", value.imag()), text += "j";
+  fail(ErrorKind::Runtime, "value cannot be converted to type ", dtype,
+       " without overflow: ", text);
+}
+
+}  // namespace tp::cpu

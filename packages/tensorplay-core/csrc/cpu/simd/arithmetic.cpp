@@ -1,0 +1,189 @@
+// Pointwise ops of a few instructions, which the compiler vectorises.
+#include <cmath>
+
+#include "cpu/copy.h"
+#include "cpu/pointwise.h"
+
+namespace tp::cpu::TP_ISA {
+namespace {
+
+// The library's complex product rescues infinities, which PyTorch's does not, and is not
+// vectorised.
+template <class T>
+T times(T a, T b) {
+  if constexpr (kIsComplex<T>) {
+    return {a.real() * b.real() - a.imag() * b.imag(), a.real() * b.imag() + a.imag() * b.real()};
+  } else {
+    return a * b;
+  }
+}
+
+// NaN wins.
+template <class T>
+T larger(T a, T b) {
+  const T ordered = a > b ? a : b;
+  return a != a ? a : ordered;
+}
+
+template <class T>
+T smaller(T a, T b) {
+  const T ordered = a < b ? a : b;
+  return a != a ? a : ordered;
+}
+
+template <class T>
+T magnitude(T x) {
+  if constexpr (std::is_unsigned_v<T>) {
+    return x;
+  } else if constexpr (std::is_integral_v<T>) {
+    return x < 0 ? -x : x;
+  } else {
+    return std::abs(x);
+  }
+}
+
+// Whether `alpha` is anything but 1.
+bool is_scaled(const Call& call) {
+  if (!call[2].is_number()) return true;
+  const Number& alpha = call[2].number();
+  if (alpha.dtype == DType::Int64 && alpha.integer == 1) return false;
+  if (is_inexact(alpha.dtype) && !is_inexact(call.compute)) {
+    fail(ErrorKind::Runtime, "for ", call.compute,
+         " tensors, argument alpha must not be a floating point number; got ", alpha.as<double>());
+  }
+  if (is_complex(alpha.dtype) && !is_complex(call.compute)) {
+    fail(ErrorKind::Runtime, "for ", call.compute,
+         " tensors, argument alpha must not be a complex number");
+  }
+  return alpha.as<Complex128>() != 1.0;
+}
+
+// Types that are seldom scaled share the widest loop.
+using Scaled = Inexact::And<i64>;
+
+// For ops that leave integers as they are.
+bool copy_if_integer(const Call& call) {
+  if (category_of(call.compute) != Category::Integer) return false;
+  copy_view(call.out(), call[0].operand());
+  return true;
+}
+
+}  // namespace
+
+TP_KERNEL(add) {
+  if (!is_scaled(call)) {
+    return map_elements<Numbers::And<bool>>(call, [](auto a, auto b) { return a + b; });
+  }
+  return map_elements<Scaled::And<bool>>(
+      call, [](auto a, auto b, auto alpha) { return a + times(alpha, b); });
+}
+
+TP_KERNEL(sub) {
+  if (!is_scaled(call)) return map_elements<Numbers>(call, [](auto a, auto b) { return a - b; });
+  return map_elements<Scaled>(call, [](auto a, auto b, auto alpha) { return a - times(alpha, b); });
+}
+
+TP_KERNEL(mul) { return map_elements<Numbers::And<bool>>(call, TP_LIFT(times)); }
+
+TP_KERNEL(true_divide) {
+  return map_elements<Inexact>(call, [](auto a, auto b) { return a / b; });
+}
+
+TP_KERNEL(addcmul) {
+  return map_elements<Scaled>(
+      call, [](auto x, auto a, auto b, auto value) { return x + times(times(value, a), b); });
+}
+
+TP_KERNEL(addcdiv) {
+  return map_elements<Inexact>(
+      call, [](auto x, auto a, auto b, auto value) { return x + times(value, a) / b; });
+}
+
+// From the nearer end, so that weights 0 and 1 give the ends exactly.
+TP_KERNEL(lerp) {
+  return map_elements<Inexact>(call, []<class T>(T start, T end, T weight) {
+    const bool near_start = std::abs(weight) < 0.5f;
+    return (near_start ? start : end) + times(near_start ? weight : weight - T(1), end - start);
+  });
+}
+
+TP_KERNEL(neg) {
+  return map_elements<Numbers>(call, [](auto x) { return -x; });
+}
+
+TP_KERNEL(reciprocal) {
+  return map_elements<Inexact>(call, []<class T>(T x) { return T(1) / x; });
+}
+
+TP_KERNEL(abs) {
+  return try_elements<Reals>(call, TP_LIFT(magnitude), {.float8 = true}) ||
+         map_elements<Complexes>(call, TP_LIFT(std::abs), kLibraryCall);
+}
+
+TP_KERNEL(sign) {
+  return map_elements<Reals::And<bool>>(call, []<class T>(T x) {
+    return x > 0 ? T(1) : x < 0 ? T(-1) : T(0);
+  });
+}
+
+TP_KERNEL(sgn) {
+  const auto direction = [](Complex128 z) { return z == 0.0 ? 0.0 : z / std::abs(z); };
+  return try_elements<Complexes>(call, direction, kLibraryCall) || kernel_sign(call);
+}
+
+TP_KERNEL(copysign) {
+  return map_elements<Floats>(call, [](auto a, auto b) { return std::copysign(a, b); });
+}
+
+TP_KERNEL(floor) {
+  return copy_if_integer(call) || map_elements<Floats>(call, TP_LIFT(std::floor));
+}
+TP_KERNEL(ceil) { return copy_if_integer(call) || map_elements<Floats>(call, TP_LIFT(std::ceil)); }
+TP_KERNEL(trunc) {
+  return copy_if_integer(call) || map_elements<Floats>(call, TP_LIFT(std::trunc));
+}
+TP_KERNEL(_round) {
+  return copy_if_integer(call) || map_elements<Floats>(call, TP_LIFT(std::rint));
+}
+
+TP_KERNEL(maximum) { return map_elements<Reals::And<bool>>(call, TP_LIFT(larger)); }
+TP_KERNEL(minimum) { return map_elements<Reals::And<bool>>(call, TP_LIFT(smaller)); }
+
+TP_KERNEL(_clamp) {
+  for (int bound : {1, 2}) {
+    if (call[bound].is_number()) check_fits(call[bound].number(), call.compute);
+  }
+  return map_elements<Reals>(
+      call, [](auto x, auto low, auto high) { return smaller(high, larger(low, x)); });
+}
+
+TP_KERNEL(relu) {
+  return map_elements<Reals>(call, []<class T>(T x) { return x < 0 ? T(0) : x; });
+}
+
+TP_KERNEL(leaky_relu) {
+  return map_elements<Floats>(call, [](auto x, auto slope) { return x > 0 ? x : x * slope; });
+}
+
+TP_KERNEL(hardsigmoid) {
+  return map_elements<Floats>(call, []<class T>(T x) { return std::clamp<T>(x + 3, 0, 6) / 6; });
+}
+
+TP_KERNEL(hardswish) {
+  return map_elements<Floats>(call,
+                              []<class T>(T x) { return x * std::clamp<T>(x + 3, 0, 6) / 6; });
+}
+
+TP_KERNEL(_relu_backward) {
+  return map_elements<Floats>(call, []<class T>(T grad, T out) { return out <= 0 ? T(0) : grad; });
+}
+
+TP_KERNEL(_tanh_backward) {
+  return map_elements<Floats>(call, [](auto grad, auto out) { return grad * (1 - out * out); });
+}
+
+TP_KERNEL(_sigmoid_backward) {
+  return map_elements<Floats>(call, [](auto grad, auto out) { return grad * (1 - out) * out; });
+}
+
+}  // namespace tp::cpu::TP_ISA

@@ -1,0 +1,128 @@
+// Functions on vectors that are built from those of vector_math.h. All are within 4 ulp.
+#pragma once
+
+#include "cpu/simd/vector_math.h"
+
+namespace tp::cpu::TP_ISA {
+
+// Runs a function of double vectors on floats, where it need not care about rounding or range.
+template <class Function, class... V>
+TP_INLINE Vec<float> in_double(Function function, V... operands) {
+  using Wide = Vec<double, kLanes<float>>;
+  struct Halves {
+    Vec<double> low, high;
+  };
+  const auto apply = [&](auto... x) { return Halves{function(x.low...), function(x.high...)}; };
+  const Halves result = apply(std::bit_cast<Halves>(__builtin_convertvector(operands, Wide))...);
+  return __builtin_convertvector(std::bit_cast<Wide>(result), Vec<float>);
+}
+
+template <FloatVector V>
+TP_INLINE V rsqrt(V x) {
+  return 1 / sqrt(x);
+}
+
+template <FloatVector V>
+TP_INLINE V expm1(V x) {
+  using T = Lane<V>;
+  constexpr T kOverflows = sizeof(T) == 4 ? 89 : 710;
+  const detail::SplitExp<V> split(fast_min(splat(kOverflows), fast_max(splat(T(-40)), x)));
+  // Half of 2^n, as 2^n itself can overflow before the result does.
+  const V half = V(Bits<V>(split.scale()) - (Bits<V>(splat(T(2))) - Bits<V>(splat(T(1)))));
+  return abs(x) < T(1e-18) ? x : 2 * (half * split.fraction + (half - T(0.5)));
+}
+
+// log(1 + x), corrected by what the addition rounded away.
+template <FloatVector V>
+TP_INLINE V log1p(V x) {
+  const V sum = 1 + x, logarithm = log(sum), lost = x - (sum - 1);
+  return sum == 1 ? x : abs(logarithm) < 30 ? logarithm + lost / sum : logarithm;
+}
+
+template <FloatVector V>
+TP_INLINE V logaddexp(V a, V b) {
+  const V gap = a == b ? V{} : abs(a - b);  // equal infinities have no difference
+  return (a > b ? a : b) + log1p(exp(-gap));
+}
+
+TP_INLINE Vec<float> exp2(Vec<float> x) {
+  return in_double([](auto y) { return exp(y * std::numbers::ln2); }, x);
+}
+
+TP_INLINE Vec<float> log2(Vec<float> x) {
+  return in_double([](auto y) { return log(y) * std::numbers::log2e; }, x);
+}
+
+TP_INLINE Vec<float> log10(Vec<float> x) {
+  return in_double([](auto y) { return log(y) * std::numbers::log10e; }, x);
+}
+
+TP_INLINE Vec<float> tan(Vec<float> x) { return sin(x) / cos(x); }
+
+// Both work from e^(|x| / 2), which overflows later than they do.
+TP_INLINE Vec<float> cosh(Vec<float> x) {
+  const Vec<float> root = exp(0.5f * abs(x)), half = 0.5f * root * root;
+  return half + 0.25f / half;
+}
+
+TP_INLINE Vec<float> sinh(Vec<float> x) {
+  const Vec<float> a = abs(x), grown = expm1(a > 80 ? 0.5f * a : a);
+  return copysign(a > 80 ? 0.5f * grown * grown : 0.5f * (grown + grown / (grown + 1)), x);
+}
+
+// Past kHuge, where squares would overflow, both are log(2x).
+inline constexpr float kHuge = 1e9f;
+
+TP_INLINE Vec<float> asinh(Vec<float> x) {
+  const Vec<float> a = abs(x), logarithm = log1p(a > kHuge ? a : a + a * a / (1 + sqrt(1 + a * a)));
+  return copysign(a > kHuge ? logarithm + std::numbers::ln2_v<float> : logarithm, x);
+}
+
+TP_INLINE Vec<float> acosh(Vec<float> x) {
+  const Vec<float> t = x - 1, logarithm = log1p(x > kHuge ? x : t + sqrt(t) * sqrt(x + 1));
+  return x > kHuge ? logarithm + std::numbers::ln2_v<float> : logarithm;
+}
+
+TP_INLINE Vec<float> atanh(Vec<float> x) {
+  const Vec<float> a = abs(x);
+  return copysign(0.5f * log1p(2 * (a / (1 - a))), x);
+}
+
+TP_INLINE Vec<float> atan2(Vec<float> y, Vec<float> x) {
+  using V = Vec<float>;
+  constexpr float kPi = std::numbers::pi_v<float>;
+  const V rise = abs(y), run = abs(x);
+  const auto steep = rise > run;
+  const V ratio = (steep ? run : rise) / (steep ? rise : run);
+  const V t = rise == run ? (rise == 0 ? V{} : splat(1.0f)) : ratio, z = t * t;
+  const V shallow = t * z *
+                        polynomial(z, -0.33333153f, 0.19993769f, -0.14211024f, 0.10665892f,
+                                   -0.07551989f, 0.04320933f, -0.01636643f, 0.0029203282f) +
+                    t;
+  const V acute = steep ? kPi / 2 - shallow : shallow;
+  return copysign(Bits<V>(x) < 0 ? kPi - acute : acute, y);
+}
+
+TP_INLINE Vec<float> atan(Vec<float> x) { return atan2(x, splat(1.0f)); }
+TP_INLINE Vec<float> asin(Vec<float> x) { return atan2(x, sqrt((1 - x) * (1 + x))); }
+TP_INLINE Vec<float> acos(Vec<float> x) { return atan2(sqrt((1 - x) * (1 + x)), x); }
+
+TP_INLINE Vec<float> pow(Vec<float> x, Vec<float> y) {
+  using V = Vec<float>;
+  constexpr float kRounder = detail::Format<float>::kRounder;
+  const V size = in_double([](auto a, auto b) { return exp(b * log(a)); }, abs(x), y);
+  // A negative base needs a whole exponent, whose parity gives the sign.
+  const V rounded = y + kRounder;
+  const auto whole = rounded - kRounder == y;
+  V result = V(Bits<V>(size) | (Bits<V>(x) & whole & Bits<V>(rounded) << 31));
+  result = (x < 0) & ~whole ? splat(std::numeric_limits<float>::quiet_NaN()) : result;
+  const auto ordinary = (abs(y) < kRounder / 4) & (y != 0) & (x - x == 0);
+  if (any_lane(~ordinary)) [[unlikely]] {
+    for (int lane = 0; lane < kLanes<float>; ++lane) {
+      if (!ordinary[lane]) result[lane] = std::pow(x[lane], y[lane]);
+    }
+  }
+  return result;
+}
+
+}  // namespace tp::cpu::TP_ISA

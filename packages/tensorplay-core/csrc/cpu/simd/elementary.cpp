@@ -1,0 +1,101 @@
+// Powers, exponentials, logarithms and trigonometry.
+#include "cpu/complex_math.h"
+#include "cpu/simd/derived_math.h"
+#include "cpu/simd/map_vectors.h"
+
+namespace tp::cpu::TP_ISA {
+
+#define TP_ON_COMPLEX(op) map_elements<Complexes>(call, TP_LIFT(complex_math::op), kLibraryCall)
+
+#define TP_VECTORISED(op) \
+  TP_KERNEL(op) { return try_vectors<Floats>(call, TP_LIFT(op)) || TP_ON_COMPLEX(op); }
+
+TP_VECTORISED(sqrt)
+TP_VECTORISED(rsqrt)
+TP_VECTORISED(exp)
+TP_VECTORISED(expm1)
+TP_VECTORISED(log)
+TP_VECTORISED(log1p)
+TP_VECTORISED(logaddexp)
+TP_VECTORISED(tanh)
+TP_VECTORISED(sigmoid)
+
+// float64 goes to the C library.
+#define TP_VECTORISED_IN_FLOAT32(op)                                                        \
+  TP_KERNEL(op) {                                                                           \
+    return try_vectors<Float>(call, TP_LIFT(op)) ||                                         \
+           try_elements<Double>(call, TP_LIFT(std::op), kLibraryCall) || TP_ON_COMPLEX(op); \
+  }
+
+TP_VECTORISED_IN_FLOAT32(exp2)
+TP_VECTORISED_IN_FLOAT32(log2)
+TP_VECTORISED_IN_FLOAT32(log10)
+TP_VECTORISED_IN_FLOAT32(sin)
+TP_VECTORISED_IN_FLOAT32(cos)
+TP_VECTORISED_IN_FLOAT32(tan)
+TP_VECTORISED_IN_FLOAT32(asin)
+TP_VECTORISED_IN_FLOAT32(acos)
+TP_VECTORISED_IN_FLOAT32(atan)
+TP_VECTORISED_IN_FLOAT32(sinh)
+TP_VECTORISED_IN_FLOAT32(cosh)
+TP_VECTORISED_IN_FLOAT32(asinh)
+TP_VECTORISED_IN_FLOAT32(acosh)
+TP_VECTORISED_IN_FLOAT32(atanh)
+
+TP_KERNEL(erf) {
+  return try_vectors<Float>(call, TP_LIFT(erf)) ||
+         map_elements<Double>(call, TP_LIFT(std::erf), kLibraryCall);
+}
+
+TP_KERNEL(atan2) {
+  return try_vectors<Float>(call, TP_LIFT(atan2)) ||
+         map_elements<Double>(call, TP_LIFT(std::atan2), kLibraryCall);
+}
+
+namespace {
+
+template <class T>
+T integer_power(T base, T exponent) {
+  if (exponent < 0) return base == 1 || base == T(-1) ? (exponent & 1 ? base : 1) : 0;
+  T result = 1;
+  for (; exponent; exponent >>= 1, base *= base) {
+    if (exponent & 1) result *= base;
+  }
+  return result;
+}
+
+// The exponents that need no logarithm. False for any other.
+bool try_simple_power(const Call& call, double exponent) {
+  using Multiplied = Inexact::And<i64, bool>;
+  if (exponent == 0) return map_elements<Multiplied>(call, []<class T>(T) { return T(1); });
+  if (exponent == 1) return map_elements<Multiplied>(call, [](auto x) { return x; });
+  if (exponent == 2) return map_elements<Multiplied>(call, [](auto x) { return x * x; });
+  if (exponent == 3) return map_elements<Multiplied>(call, [](auto x) { return x * x * x; });
+  if (exponent == 0.5) return kernel_sqrt(call);
+  if (exponent == -0.5) return kernel_rsqrt(call);
+  if (exponent == -1) return map_elements<Inexact>(call, []<class T>(T x) { return T(1) / x; });
+  return exponent == -2 && map_elements<Inexact>(call, []<class T>(T x) { return T(1) / (x * x); });
+}
+
+}  // namespace
+
+TP_KERNEL(pow) {
+  if (call[1].is_number()) {
+    const Complex128 exponent = call[1].number().as<Complex128>();
+    if (!is_inexact(call.compute)) {
+      if (exponent.real() < 0) {
+        fail(ErrorKind::Runtime,
+             "Integers to negative integer powers are not allowed; the exponent is ",
+             call[1].integer());
+      }
+      check_fits(call[1].number(), call.compute);
+    }
+    if (exponent.imag() == 0 && try_simple_power(call, exponent.real())) return true;
+  }
+  constexpr PointwiseOptions kOptions{.cost = 16, .round_numbers = true};
+  return try_vectors<Float>(call, TP_LIFT(pow), kOptions) ||
+         try_elements<Types<double, Complex128>>(call, TP_LIFT(std::pow), kLibraryCall) ||
+         map_elements<Types<i64, uint64_t>>(call, TP_LIFT(integer_power), kOptions);
+}
+
+}  // namespace tp::cpu::TP_ISA

@@ -1,0 +1,186 @@
+// Moving tiles, and the common casts.
+#include <utility>
+
+#include "cpu/simd/vec.h"
+#include "cpu/tile.h"
+
+namespace tp::cpu::TP_ISA {
+namespace {
+
+// Copies rows of `bytes` bytes in the widest pieces that fit, the last overlapping the one before.
+// With kRepeat, a source row is a single T.
+template <class T, bool kRepeat, int kWidth = kVectorBytes>
+void move_rows(Tile to, Tile from, i64 rows, i64 bytes) {
+  if constexpr (kWidth > sizeof(T)) {
+    if (bytes < kWidth) return move_rows<T, kRepeat, kWidth / 2>(to, from, rows, bytes);
+  }
+  using Piece = Vec<T, kWidth / sizeof(T)>;
+  for (; rows--; to.data += to.row_stride, from.data += from.row_stride) {
+    Piece piece;
+    if constexpr (kRepeat) piece = Piece{} + *reinterpret_cast<const T*>(from.data);
+    const auto move_piece = [&](i64 offset) {
+      if constexpr (!kRepeat) std::memcpy(&piece, from.data + offset, kWidth);
+      std::memcpy(to.data + offset, &piece, kWidth);
+    };
+    i64 offset = 0;
+    if constexpr (kWidth == kVectorBytes) {
+      for (; offset + 2 * kWidth < bytes; offset += 2 * kWidth) {
+        move_piece(offset);
+        move_piece(offset + kWidth);
+      }
+    }
+    if (offset + kWidth < bytes) move_piece(offset);
+    move_piece(bytes - kWidth);
+  }
+}
+
+template <int kSize>
+[[gnu::noinline]] void move_elements(Tile to, Tile from, i64 rows, i64 columns) {
+  if (columns < 8 && rows > columns) {
+    std::swap(rows, columns);
+    std::swap(to.row_stride, to.column_stride);
+    std::swap(from.row_stride, from.column_stride);
+  }
+  for (; rows--; to.data += to.row_stride, from.data += from.row_stride) {
+#pragma GCC unroll 4
+    for (i64 column = 0; column < columns; ++column) {
+      std::memmove(to.data + column * to.column_stride, from.data + column * from.column_stride,
+                   kSize);
+    }
+  }
+}
+
+// Alternates the lanes of the lower (kHalf = 0) or upper halves of two vectors.
+template <int kHalf, class V, int... kLane>
+TP_INLINE V interleave(V a, V b, std::integer_sequence<int, kLane...>) {
+  constexpr int kCount = sizeof...(kLane);
+#if defined(__clang__)
+  return __builtin_shufflevector(a, b, (kHalf * kCount / 2 + kLane / 2 + kLane % 2 * kCount)...);
+#else
+  return __builtin_shuffle(a, b, V{(kHalf * kCount / 2 + kLane / 2 + kLane % 2 * kCount)...});
+#endif
+}
+
+// For a source whose columns are dense, in squares of 16 bytes a side: the widest at which every
+// machine interleaves in one instruction. The last squares overlap those before them.
+template <class T>
+void transpose(Tile to, Tile from, i64 rows, i64 columns) {
+  constexpr int kSide = 16 / sizeof(T);
+  constexpr auto lanes = std::make_integer_sequence<int, kSide>();
+  for (i64 next_row = 0; next_row < rows; next_row += kSide) {
+    const i64 row = std::min(next_row, rows - kSide);
+    for (i64 next_column = 0; next_column < columns; next_column += kSide) {
+      const i64 column = std::min(next_column, columns - kSide);
+      const char* source = from.data + column * from.column_stride + row * sizeof(T);
+      char* target = to.data + row * to.row_stride + column * sizeof(T);
+      Vec<T, kSide> lines[kSide], mixed[kSide];
+      for (int i = 0; i < kSide; ++i) std::memcpy(&lines[i], source + i * from.column_stride, 16);
+#pragma GCC unroll 4
+      for (int round = 1; round < kSide; round *= 2) {
+        for (int i = 0; i < kSide / 2; ++i) {
+          mixed[2 * i] = interleave<0>(lines[i], lines[i + kSide / 2], lanes);
+          mixed[2 * i + 1] = interleave<1>(lines[i], lines[i + kSide / 2], lanes);
+        }
+        for (int i = 0; i < kSide; ++i) lines[i] = mixed[i];
+      }
+      for (int i = 0; i < kSide; ++i) std::memcpy(target + i * to.row_stride, &lines[i], 16);
+    }
+  }
+}
+
+template <class T>
+void move_as(const Tile& to, const Tile& from, i64 rows, i64 columns) {
+  constexpr i64 kSize = sizeof(T);
+  if (to.column_stride == kSize) {
+    if (from.column_stride == 0) return move_rows<T, true>(to, from, rows, columns * kSize);
+    if (from.row_stride == kSize && std::min(rows, columns) * kSize >= 16) {
+      return transpose<T>(to, from, rows, columns);
+    }
+  }
+  move_elements<kSize>(to, from, rows, columns);
+}
+
+void move(const Tile& to, const Tile& from, i64 rows, i64 columns) {
+  const int size = size_of(to.dtype);
+  if (to.column_stride == size && from.column_stride == size) {
+    return move_rows<uint8_t, false>(to, from, rows, columns * size);
+  }
+  switch (size) {
+    case 1: return move_as<uint8_t>(to, from, rows, columns);
+    case 2: return move_as<uint16_t>(to, from, rows, columns);
+    case 4: return move_as<uint32_t>(to, from, rows, columns);
+    case 8: return move_as<uint64_t>(to, from, rows, columns);
+    default: return move_elements<16>(to, from, rows, columns);
+  }
+}
+
+#if defined(__F16C__) || defined(__aarch64__)
+#if defined(__F16C__)
+constexpr int kHalves = 8;
+TP_INLINE auto widen(Vec<uint16_t, 8> x) { return _mm256_cvtph_ps(__m128i(x)); }
+TP_INLINE auto narrow(Vec<float, 8> x) { return _mm256_cvtps_ph(x, _MM_FROUND_TO_NEAREST_INT); }
+#else
+constexpr int kHalves = 4;
+TP_INLINE auto widen(Vec<uint16_t, 4> x) { return vcvt_f32_f16(float16x4_t(x)); }
+TP_INLINE auto narrow(Vec<float, 4> x) { return vcvt_f16_f32(x); }
+#endif
+
+template <class To, class From>
+void cast_half(void* to, const void* from, i64 count) {
+  To* target = static_cast<To*>(to);
+  const From* source = static_cast<const From*>(from);
+#pragma GCC unroll 2
+  for (; count >= kHalves; count -= kHalves, target += kHalves, source += kHalves) {
+    Vec<std::conditional_t<sizeof(From) == 2, uint16_t, float>, kHalves> before;
+    std::memcpy(&before, source, sizeof before);
+    if constexpr (sizeof(From) == 2) {
+      const auto after = widen(before);
+      std::memcpy(target, &after, sizeof after);
+    } else {
+      const auto after = narrow(before);
+      std::memcpy(static_cast<void*>(target), &after, sizeof after);
+    }
+  }
+  for (i64 i = 0; i < (count & (kHalves - 1)); ++i) target[i] = convert<To>(source[i]);
+}
+#endif
+
+// Through int32, as few machines convert vectors to int64. Floats past its range end in a zero
+// byte.
+void cast_float_to_byte(void* to, const void* from, i64 count) {
+  uint8_t* __restrict target = static_cast<uint8_t*>(to);
+  const float* __restrict source = static_cast<const float*>(from);
+  for (i64 i = 0; i < count; ++i) target[i] = uint8_t(int32_t(source[i]));
+}
+
+// The cast in either direction between Hub and one of Others.
+template <class Hub, class... Others>
+CastLoop find_around(DType to, DType from) {
+  CastLoop found = nullptr;
+  if (to == dtype_of<Hub>) {
+    with_type_among<Others...>(from, [&]<class T>() { found = cast_loop<Hub, T>; });
+  } else if (from == dtype_of<Hub>) {
+    with_type_among<Others...>(to, [&]<class T>() { found = cast_loop<T, Hub>; });
+  }
+  return found;
+}
+
+CastLoop find_cast(DType to, DType from) {
+  if (to == DType::UInt8 && from == DType::Float32) return cast_float_to_byte;
+#if defined(__F16C__) || defined(__aarch64__)
+  if (to == DType::Float32 && from == DType::Float16) return cast_half<float, Half>;
+  if (to == DType::Float16 && from == DType::Float32) return cast_half<Half, float>;
+#endif
+  // The portable casts are built with the same instructions as these would be.
+  if constexpr (kIsa != Isa::baseline && kIsa != Isa::neon) {
+    const CastLoop found =
+        find_around<float, bool, uint8_t, int8_t, int32_t, i64, BrainHalf, double>(to, from);
+    return found ? found : find_around<i64, bool, int32_t>(to, from);
+  }
+  return nullptr;
+}
+
+const TileLoopsRegistration registration(kIsa, {move, find_cast});
+
+}  // namespace
+}  // namespace tp::cpu::TP_ISA

@@ -40,6 +40,44 @@ void fill_view(const View& to, const View& element) {
   });
 }
 
+// Sees the result as rows, in each of which every part has one run. Each thread writes its share of
+// the result from start to end, however finely the parts interleave.
+void join_dense(const View& out, std::span<const View> parts, int dim) {
+  const i64 size = size_of(out.dtype);
+  i64 rows = 1, inner = 1;
+  for (int i = 0; i < out.ndim; ++i) {
+    if (i != dim) (i < dim ? rows : inner) *= out.shape[i];
+  }
+  const i64 width = out.shape[dim] * inner;
+  const auto copy_block = [&](i64 row, i64 height, i64 left, i64 right) {
+    i64 start = 0;
+    for (const View& part : parts) {
+      if (!part.numel) continue;
+      const i64 run = part.shape[dim] * inner;
+      const i64 first = std::max(start, left), last = std::min(start + run, right);
+      if (first < last) {
+        transfer({out.data + (row * width + first) * size, width * size, size, out.dtype},
+                 {part.data + (row * run + first - start) * size, run * size, size, out.dtype},
+                 height, last - first);
+      }
+      if ((start += run) >= right) break;
+    }
+  };
+  if (out.numel <= kGrain) return copy_block(0, rows, 0, width);
+  // Short runs are taken many rows at a time.
+  const i64 run_bytes = pieces_of(width * size, parts.size());
+  const i64 height = run_bytes >= 1024 ? 1 : std::max<i64>(16, kGrain / (width * size));
+  parallel_for(out.numel, 2 * kGrain, [&](i64 begin, i64 end) {
+    while (begin < end) {
+      const i64 row = begin / width, left = begin % width;
+      const i64 right = std::min(width, left + end - begin);
+      const i64 count = left ? 1 : std::clamp<i64>((end - begin) / width, 1, height);
+      copy_block(row, count, left, right);
+      begin += count * (right - left);
+    }
+  });
+}
+
 }  // namespace
 
 void copy_view(const View& to, const View& from) {
@@ -61,7 +99,10 @@ TP_KERNEL(copy) {
 }
 
 TP_KERNEL(fill) {
-  if (call[1].is_number()) check_fits(call[1].number(), call.out().dtype);
+  const View& out = call.out();
+  // PyTorch lets a lone float16 or bfloat16 overflow.
+  const bool may_overflow = out.numel == 1 && arithmetic_dtype(out.dtype) != out.dtype;
+  if (call[1].is_number() && !may_overflow) check_fits(call[1].number(), out.dtype);
   copy_view(call.out(), call[1].operand());
   return true;
 }
@@ -73,48 +114,29 @@ TP_KERNEL(cat) {
   if (dim < 0 || dim >= out.ndim) {
     fail(ErrorKind::Index, "dim ", dim, " is out of range for shape ", out.sizes());
   }
-  i64 length = 0, largest = 0, outer = 1;
+  i64 length = 0;
+  bool dense = out.contiguous;
   for (const View& part : parts) {
     if (!part.numel) continue;
     bool fits = part.ndim == out.ndim;
     for (int i = 0; fits && i < out.ndim; ++i) fits = i == dim || part.shape[i] == out.shape[i];
     if (!fits) fail(ErrorKind::Runtime, "shape ", part.sizes(), " is no part of ", out.sizes());
     length += part.shape[dim];
-    largest = std::max(largest, part.numel);
+    dense = dense && part.contiguous && part.dtype == out.dtype;
   }
   if (length != out.shape[dim]) {
     fail(ErrorKind::Runtime, "the parts have length ", length, ", but the result ", out.shape[dim]);
   }
-  i64 inner = size_of(out.dtype);
-  for (int i = 0; i < out.ndim; ++i) {
-    if (i != dim) (i < dim ? outer : inner) *= out.shape[i];
+  if (!out.numel) return true;
+  if (dense) {
+    join_dense(out, parts, dim);
+    return true;
   }
-
-  const auto copy_parts = [&](i64 begin, i64 end) {
-    char* data = out.data;
-    for (i64 i = 0; i < end; ++i) {
-      const View& part = parts[i];
-      if (!part.numel) continue;
-      const i64 run = part.shape[dim] * inner, size = size_of(out.dtype);
-      const bool plain = out.contiguous && part.contiguous && part.dtype == out.dtype;
-      if (i >= begin && plain && part.numel < 2 * kGrain) {
-        transfer({data, length * inner, 1, DType::UInt8}, {part.data, run, 1, DType::UInt8}, outer,
-                 run);
-      } else if (i >= begin) {
-        const bool contiguous = out.contiguous && outer == 1;
-        copy_view({data, part.shape, out.strides, part.numel, out.ndim, out.dtype, contiguous},
-                  part);
-      }
-      data += part.shape[dim] * out.strides[dim] * size;
-    }
-  };
-  // Many parts, each too small to share, are shared out whole, unless they interleave so finely
-  // that threads would write to the same cache lines.
-  const i64 count = parts.size();
-  if (out.numel >= 4 * kGrain && largest < 2 * kGrain && length * inner >= 4096) {
-    parallel_for(count, pieces_of(2 * kGrain * count, out.numel), copy_parts);
-  } else {
-    copy_parts(0, count);
+  char* data = out.data;
+  for (const View& part : parts) {
+    if (!part.numel) continue;
+    copy_view({data, part.shape, out.strides, part.numel, out.ndim, out.dtype, false}, part);
+    data += part.shape[dim] * out.strides[dim] * size_of(out.dtype);
   }
   return true;
 }
@@ -125,11 +147,15 @@ template <class T>
 void write_range(const View& out, T start, T step) {
   constexpr int kChunk = Stage::kBytes / 16;
   const i64 stride = out.strides[0] * size_of(out.dtype);
+  const bool direct = out.contiguous && out.dtype == dtype_of<T>;
   parallel_for(out.numel, kGrain, [&](i64 begin, i64 end) {
-    T values[kChunk];
+    T staged[kChunk];
     for (; begin < end; begin += kChunk) {
       const int count = std::min<i64>(kChunk, end - begin);
-      for (int i = 0; i < count; ++i) values[i] = start + (T(begin) + T(i)) * step;
+      T* values = direct ? out.as<T>() + begin : staged;
+      const T first = T(begin), origin = start, increment = step;
+      for (int i = 0; i < count; ++i) values[i] = origin + (first + T(i)) * increment;
+      if (direct) continue;
       transfer({out.data + begin * stride, 0, stride, out.dtype},
                row_of(reinterpret_cast<char*>(values), dtype_of<T>), 1, count);
     }

@@ -8,11 +8,13 @@ namespace {
 
 // Few enough that all of a tile's operands stay in the first-level cache.
 constexpr i64 kStagedElements = 1024;
+// A row that broadcasts is staged if a tile holds it this many times.
+constexpr i64 kRepeatedRows = 8;
 
 // The result is operand 0. Elements pass between an operand's own dtype and the loop's through
 // `via`, where they round or wrap as they would have in the promoted dtype.
 struct Job {
-  void (*run)(char* const* arrays, i64 count);
+  const PointwiseLoop* loop;
   int count;
   i64 grain;
   View views[kMaxOperands];
@@ -49,21 +51,26 @@ void run_flat(const Job& job, i64 begin, i64 end) {
       const Tile source = std::exchange(element, {converted, 0, 0, dtype});
       transfer_via(job.via[i], element, source, 1, 1);
     }
+    if (i == 2 && job.loop->run_rows && sizes[1]) {
+      const Tile tiles[] = {
+          {arrays[0], 0, sizes[0], job.dtypes[0]}, {arrays[1], 0, sizes[1], dtype}, element};
+      return job.loop->run_rows(tiles, 1, chunk);
+    }
     chunk = std::min(chunk, Stage::kBytes / 16);
     transfer(stages[i - 1].tile(dtype, chunk), element, 1, chunk);
     sizes[i] = 0;
     arrays[i] = stages[i - 1].bytes;
   }
   for (; end - begin > chunk; begin += chunk) {
-    job.run(arrays, chunk);
+    job.loop->run(arrays, chunk);
     for (int i = 0; i < job.count; ++i) arrays[i] += chunk * sizes[i];
   }
-  job.run(arrays, end - begin);
+  job.loop->run(arrays, end - begin);
 }
 
 void run_tiles(const Job& job, const LoopNest& nest, const Tiling& tiling, i64 begin, i64 end) {
   // A repeated row is worth laying out once if enough tiles then run in a single call.
-  const bool repeats_rows = tiling.rows >= 8 && end - begin >= 4;
+  const bool repeats_rows = tiling.columns <= kStagedElements / kRepeatedRows && end - begin >= 4;
   bool staged[kMaxOperands];
   for (int i = 0; i < job.count; ++i) {
     const i64 size = size_of(job.dtypes[i]), row_stride = tiling.row_loop.strides[i];
@@ -94,10 +101,10 @@ void run_tiles(const Job& job, const LoopNest& nest, const Tiling& tiling, i64 b
       dense = dense && used.is_dense(rows, columns);
     }
     if (dense) {
-      job.run(arrays, rows * columns);
+      job.loop->run(arrays, rows * columns);
     } else {
       for (i64 row = 0; row < rows; ++row) {
-        job.run(arrays, columns);
+        job.loop->run(arrays, columns);
         for (int i = 0; i < job.count; ++i) arrays[i] += row_strides[i];
       }
     }
@@ -108,16 +115,64 @@ void run_tiles(const Job& job, const LoopNest& nest, const Tiling& tiling, i64 b
   }
 }
 
+// Whether `run_rows` can read every operand where it lies.
+bool suits_rows(const Job& job, const LoopNest::Loop& row) {
+  return job.loop->run_rows && row.extent >= 8 && !job.casts[0] && !job.casts[1] && !job.casts[2] &&
+         row.strides[0] == size_of(job.dtypes[0]) && row.strides[1] == size_of(job.dtypes[1]) &&
+         row.strides[2] == 0;
+}
+
+void run_rows(const Job& job, const LoopNest& nest, const Tiling& tiling, i64 begin, i64 end) {
+  for (Cursor at(nest, begin); begin < end; ++begin, at.advance(nest)) {
+    Tile tiles[3];
+    for (int i = 0; i < 3; ++i) tiles[i] = tiling.tile_at(at, i, job.views[i]);
+    job.loop->run_rows(tiles, tiling.rows_at(at), tiling.columns_at(at));
+  }
+}
+
+// The commonest call: tensors of one size and of the loop's own dtypes, too small to share out.
+bool try_plain(const Call& call, const PointwiseLoop& loop, int cost) {
+  const View& out = call.out();
+  if (out.numel >= 2 * kGrain || out.numel * cost >= 2 * kGrain || !out.contiguous ||
+      out.dtype != loop.result || call.compute != loop.dtype) {
+    return false;
+  }
+  char* arrays[kMaxOperands] = {out.data};
+  for (int i = 0; i < loop.arity; ++i) {
+    if (i == 1 && loop.run_rows && call[i].is_number()) {
+      float number = call[i].scalar.as<float>();
+      const Tile tiles[] = {{out.data, 0, 0, out.dtype},
+                            {arrays[1], 0, 0, loop.dtype},
+                            {reinterpret_cast<char*>(&number), 0, 0, loop.dtype}};
+      loop.run_rows(tiles, 1, out.numel);
+      return true;
+    }
+    if (!call[i].is_tensor()) return false;
+    const View& view = call[i].view;
+    const DType dtype = i == 0 && loop.has_condition ? DType::Bool : loop.dtype;
+    if (view.dtype != dtype || view.numel != out.numel || !view.contiguous) return false;
+    arrays[i + 1] = view.data;
+  }
+  loop.run(arrays, out.numel);
+  return true;
+}
+
 void run_tiled(const Job& job) {
   LoopNest nest({job.views, size_t(job.count)});
-  bool is_wide = false;
+  const bool by_rows = suits_rows(job, nest.loops[0]);
+  // Where nothing is staged, tiles can be as large as suits the threads.
+  bool is_wide = false, is_direct = nest.loops[0].extent > kStagedElements / kRepeatedRows;
   for (int i = 0; i < job.count; ++i) {
     is_wide |= size_of(job.dtypes[i]) > 8 || size_of(job.views[i].dtype) > 8;
+    is_direct &= !job.casts[i] && nest.loops[0].strides[i] == size_of(job.dtypes[i]);
   }
-  const Tiling tiling(nest, is_wide ? kStagedElements / 2 : kStagedElements);
+  const Tiling tiling(nest, by_rows || is_direct ? 8 * kStagedElements
+                            : is_wide            ? kStagedElements / 2
+                                                 : kStagedElements);
   const i64 grain = tiling.count == 1 ? 1 : pieces_of(job.grain, tiling.rows * tiling.columns);
-  parallel_for(tiling.count, grain,
-               [&](i64 begin, i64 end) { run_tiles(job, nest, tiling, begin, end); });
+  parallel_for(tiling.count, grain, [&](i64 begin, i64 end) {
+    (by_rows ? run_rows : run_tiles)(job, nest, tiling, begin, end);
+  });
 }
 
 const PointwiseLoop* find_loop(std::span<const PointwiseLoop> loops, DType dtype, bool float8) {
@@ -142,9 +197,10 @@ void run_pointwise(const Call& call, const PointwiseLoop& loop, PointwiseOptions
   if (call.arg_count < loop.arity) {
     fail(ErrorKind::Type, "expected ", loop.arity, " operands, but got ", call.arg_count);
   }
+  if (try_plain(call, loop, options.cost)) return;
   const DType dtype = same_bits(loop.dtype, call.compute) ? call.compute : loop.dtype;
   Job job;
-  job.run = loop.run, job.count = loop.arity + 1, job.grain = int(kGrain) / options.cost;
+  job.loop = &loop, job.count = loop.arity + 1, job.grain = int(kGrain) / options.cost;
   job.views[0] = call.out();
   job.dtypes[0] = loop.result == loop.dtype ? dtype : loop.result;
   job.via[0] = loop.result == loop.dtype ? call.compute : loop.result;
@@ -161,6 +217,7 @@ void run_pointwise(const Call& call, const PointwiseLoop& loop, PointwiseOptions
   }
   if (!job.views[0].numel) return;
   if (!is_flat(job)) return run_tiled(job);
+  if (job.views[0].numel < 2 * job.grain) return run_flat(job, 0, job.views[0].numel);
   parallel_for(job.views[0].numel, job.grain,
                [&](i64 begin, i64 end) { run_flat(job, begin, end); });
 }

@@ -34,6 +34,8 @@ struct PointwiseLoop {
   DType dtype, result;
   int arity;
   bool has_condition = false;  // the first operand is bool, whatever `dtype` is
+  // Optional, for two float32 operands, the second of which has one value for each row.
+  void (*run_rows)(const Tile* tiles, i64 rows, i64 columns) = nullptr;
 };
 
 void run_pointwise(const Call& call, const PointwiseLoop& loop, PointwiseOptions options);
@@ -90,6 +92,18 @@ template <class Function, class Result, class... T>
   for (i64 i = 0; i < count; ++i) out[i] = Result(Function()(operands[i]...));
 }
 
+template <class Function, class Result, class T>
+void apply_to_rows(const Tile* tiles, i64 rows, i64 columns) {
+  const Tile out = tiles[0], first = tiles[1], second = tiles[2];
+  for (i64 row = 0; row < rows; ++row) {
+    auto* results = reinterpret_cast<Stored<Result>*>(out.data + row * out.row_stride);
+    const T* values = reinterpret_cast<const T*>(first.data + row * first.row_stride);
+    const T fixed = *reinterpret_cast<const T*>(second.data + row * second.row_stride);
+    TP_INDEPENDENT_ITERATIONS
+    for (i64 i = 0; i < columns; ++i) results[i] = Result(Function()(values[i], fixed));
+  }
+}
+
 template <class Function, class T, size_t... kIndex>
 constexpr PointwiseLoop element_loop(std::index_sequence<kIndex...>) {
   // C++ widens narrow integers, so only bool and a complex number's part count as another type.
@@ -99,7 +113,11 @@ constexpr PointwiseLoop element_loop(std::index_sequence<kIndex...>) {
     apply_to_elements<Function, Result>(reinterpret_cast<Stored<Result>*>(arrays[0]), count,
                                         reinterpret_cast<const Stored<T>*>(arrays[kIndex + 1])...);
   };
-  return {run, dtype_of<T>, dtype_of<Result>, sizeof...(kIndex)};
+  PointwiseLoop loop{run, dtype_of<T>, dtype_of<Result>, sizeof...(kIndex)};
+  if constexpr (std::is_same_v<T, float> && sizeof...(kIndex) == 2) {
+    loop.run_rows = apply_to_rows<Function, Result, T>;
+  }
+  return loop;
 }
 
 template <class Function, class List>

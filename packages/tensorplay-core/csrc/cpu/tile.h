@@ -65,7 +65,7 @@ static void cast_loop(void* to, const void* from, i64 count) {
   const Stored<From>* __restrict source = static_cast<const Stored<From>*>(from);
   for (i64 i = 0; i < count; ++i) {
     if constexpr (std::is_same_v<From, bool>) {
-      target[i] = convert<To>(uint8_t(source[i] != 0));
+      target[i] = convert<To>(int32_t(std::min<uint8_t>(source[i], 1)));
     } else {
       target[i] = convert<To>(source[i]);
     }

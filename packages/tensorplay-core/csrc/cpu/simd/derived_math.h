@@ -1,4 +1,4 @@
-// Functions on vectors that are built from those of vector_math.h. All are within 4 ulp.
+// Functions on vectors that are built from those of vector_math.h. All are within 5 ulp.
 #pragma once
 
 #include "cpu/simd/vector_math.h"
@@ -45,19 +45,15 @@ TP_INLINE V logaddexp(V a, V b) {
   return (a > b ? a : b) + log1p(exp(-gap));
 }
 
-TP_INLINE Vec<float> exp2(Vec<float> x) {
-  return in_double([](auto y) { return exp(y * std::numbers::ln2); }, x);
-}
-
-TP_INLINE Vec<float> log2(Vec<float> x) {
-  return in_double([](auto y) { return log(y) * std::numbers::log2e; }, x);
-}
-
+// In double, so that powers of ten come out exactly.
 TP_INLINE Vec<float> log10(Vec<float> x) {
   return in_double([](auto y) { return log(y) * std::numbers::log10e; }, x);
 }
 
-TP_INLINE Vec<float> tan(Vec<float> x) { return sin(x) / cos(x); }
+template <FloatVector V>
+TP_INLINE V tan(V x) {
+  return sin(x) / cos(x);
+}
 
 // Both work from e^(|x| / 2), which overflows later than they do.
 TP_INLINE Vec<float> cosh(Vec<float> x) {
@@ -106,6 +102,39 @@ TP_INLINE Vec<float> atan2(Vec<float> y, Vec<float> x) {
 TP_INLINE Vec<float> atan(Vec<float> x) { return atan2(x, splat(1.0f)); }
 TP_INLINE Vec<float> asin(Vec<float> x) { return atan2(x, sqrt((1 - x) * (1 + x))); }
 TP_INLINE Vec<float> acos(Vec<float> x) { return atan2(sqrt((1 - x) * (1 + x)), x); }
+
+TP_INLINE Vec<float> hypot(Vec<float> x, Vec<float> y) {
+  constexpr float kInfinity = std::numeric_limits<float>::infinity();
+  const Vec<float> length = in_double([](auto a, auto b) { return sqrt(a * a + b * b); }, x, y);
+  return (abs(x) == kInfinity) | (abs(y) == kInfinity) ? splat(kInfinity) : length;
+}
+
+// erfc(a) e^(a^2) (1 + 2a) stays near 1, and is nearly a polynomial in (a - 2) / (a + 2).
+TP_INLINE Vec<float> erfc(Vec<float> x) {
+  using V = Vec<float>;
+  const V a = fast_min(splat(10.5f), abs(x));
+  const V scaled = polynomial((a - 2) / (a + 2), 1.2769784f, -0.092763856f, -0.16603088f,
+                              0.16405247f, -0.05420833f, -0.008041041f, 0.008647183f, 0.0012656354f,
+                              -0.0012650868f, -0.00035808433f, 3.3885168e-05f) /
+                   (1 + 2 * a);
+  // a^2 is taken as an exact square and a small remainder, whose exponential is a short series.
+  const V high = V(Bits<V>(a) & -(1 << 12)), rest = (high - a) * (high + a);
+  const V growth = rest * polynomial(rest, 1, 1. / 2, 1. / 6, 1. / 24);
+  const V tail = (scaled + scaled * growth) * exp(-high * high);
+  return x == 0 ? splat(1.0f) : x < 0 ? 2 - tail : tail;
+}
+
+// erfinv(x) / x is smooth in -log(1 - x^2), and in the tails in its square root.
+TP_INLINE Vec<float> erfinv(Vec<float> x) {
+  const Vec<float> depth = -log((1 - x) * (1 + x));
+  const Vec<float> middle =
+      polynomial(depth - 2, 1.3772153f, 0.24976808f, -0.0019685074f, -0.0016922691f, 0.00021632825f,
+                 7.768159e-06f, -5.010176e-06f, 2.3095048e-07f, 8.2814495e-08f);
+  const Vec<float> tail = polynomial(sqrt(depth) - 3, 2.8329768f, 1.0016749f, 0.009445457f,
+                                     -0.0076361424f, 0.0056827487f, -0.0036008172f, 0.0014997285f,
+                                     -5.7468947e-05f, -0.00032335267f, 0.000121861274f);
+  return abs(x) == 1 ? x * depth : x * (depth < 4 ? middle : tail);
+}
 
 TP_INLINE Vec<float> pow(Vec<float> x, Vec<float> y) {
   using V = Vec<float>;

@@ -17,6 +17,11 @@ TP_VECTORISED(expm1)
 TP_VECTORISED(log)
 TP_VECTORISED(log1p)
 TP_VECTORISED(logaddexp)
+TP_VECTORISED(exp2)
+TP_VECTORISED(log2)
+TP_VECTORISED(sin)
+TP_VECTORISED(cos)
+TP_VECTORISED(tan)
 TP_VECTORISED(tanh)
 TP_VECTORISED(sigmoid)
 
@@ -27,12 +32,7 @@ TP_VECTORISED(sigmoid)
            try_elements<Double>(call, TP_LIFT(std::op), kLibraryCall) || TP_ON_COMPLEX(op); \
   }
 
-TP_VECTORISED_IN_FLOAT32(exp2)
-TP_VECTORISED_IN_FLOAT32(log2)
 TP_VECTORISED_IN_FLOAT32(log10)
-TP_VECTORISED_IN_FLOAT32(sin)
-TP_VECTORISED_IN_FLOAT32(cos)
-TP_VECTORISED_IN_FLOAT32(tan)
 TP_VECTORISED_IN_FLOAT32(asin)
 TP_VECTORISED_IN_FLOAT32(acos)
 TP_VECTORISED_IN_FLOAT32(atan)
@@ -42,15 +42,40 @@ TP_VECTORISED_IN_FLOAT32(asinh)
 TP_VECTORISED_IN_FLOAT32(acosh)
 TP_VECTORISED_IN_FLOAT32(atanh)
 
-TP_KERNEL(erf) {
-  return try_vectors<Float>(call, TP_LIFT(erf)) ||
-         map_elements<Double>(call, TP_LIFT(std::erf), kLibraryCall);
+namespace {
+
+// Halley's method, on erfc in the tails, where erf has lost its digits.
+double inverse_erf(double y) {
+  const double size = std::abs(y);
+  if (!(size < 1)) return size == 1 ? y * HUGE_VAL : NAN;
+  constexpr double kSlope = 2 * std::numbers::inv_sqrtpi;
+  // erf(x)^2 is close to 1 - exp(-x^2 (4 / pi + a x^2) / (1 + a x^2)), a quadratic in x^2.
+  constexpr double a = 0.147;
+  const double depth = -std::log1p(-size * size), middle = (kSlope * kSlope - a * depth) / 2;
+  double x = size < 1e-4 ? size / kSlope
+                         : std::sqrt(depth / (middle + std::sqrt(middle * middle + a * depth)));
+  for (int step = 0; step < 4; ++step) {
+    const double excess = size < 0.5 ? std::erf(x) - size : (1 - size) - std::erfc(x);
+    const double change = excess / (kSlope * std::exp(-x * x) + x * excess);
+    x -= change;
+    if (std::abs(change) <= 1e-6 * x) break;
+  }
+  return std::copysign(x, y);
 }
 
-TP_KERNEL(atan2) {
-  return try_vectors<Float>(call, TP_LIFT(atan2)) ||
-         map_elements<Double>(call, TP_LIFT(std::atan2), kLibraryCall);
-}
+}  // namespace
+
+#define TP_REAL_ONLY(op, of_double)                                      \
+  TP_KERNEL(op) {                                                        \
+    return try_vectors<Float>(call, TP_LIFT(op)) ||                      \
+           map_elements<Double>(call, TP_LIFT(of_double), kLibraryCall); \
+  }
+
+TP_REAL_ONLY(erf, std::erf)
+TP_REAL_ONLY(erfc, std::erfc)
+TP_REAL_ONLY(erfinv, inverse_erf)
+TP_REAL_ONLY(atan2, std::atan2)
+TP_REAL_ONLY(hypot, std::hypot)
 
 namespace {
 

@@ -88,13 +88,32 @@ void transpose(Tile to, Tile from, i64 rows, i64 columns) {
   }
 }
 
+// Columns a large power of two apart evict each other from the cache before they are used up, so
+// they are first copied next to each other.
+template <class T>
+[[gnu::noinline]] void transpose_staged(const Tile& to, const Tile& from, i64 rows, i64 columns) {
+  Stage stage;
+  const i64 bytes = rows * sizeof(T), step = Stage::kBytes / bytes / 16 * 16;
+  for (i64 next = 0; next < columns; next += step) {
+    const i64 first = std::min(next, columns - 16), count = std::min(step, columns - first);
+    move_rows<uint8_t, false>(
+        {stage.bytes, bytes, 1, from.dtype},
+        {from.data + first * from.column_stride, from.column_stride, 1, from.dtype}, count, bytes);
+    transpose<T>({to.data + first * sizeof(T), to.row_stride, sizeof(T), to.dtype},
+                 {stage.bytes, sizeof(T), bytes, from.dtype}, rows, count);
+  }
+}
+
 template <class T>
 void move_as(const Tile& to, const Tile& from, i64 rows, i64 columns) {
   constexpr i64 kSize = sizeof(T);
   if (to.column_stride == kSize) {
     if (from.column_stride == 0) return move_rows<T, true>(to, from, rows, columns * kSize);
     if (from.row_stride == kSize && std::min(rows, columns) * kSize >= 16) {
-      return transpose<T>(to, from, rows, columns);
+      const bool collides = from.column_stride % 1024 == 0 && columns >= 16 && rows * kSize >= 32 &&
+                            rows * kSize <= Stage::kBytes / 16;
+      return collides ? transpose_staged<T>(to, from, rows, columns)
+                      : transpose<T>(to, from, rows, columns);
     }
   }
   move_elements<kSize>(to, from, rows, columns);
@@ -103,7 +122,12 @@ void move_as(const Tile& to, const Tile& from, i64 rows, i64 columns) {
 void move(const Tile& to, const Tile& from, i64 rows, i64 columns) {
   const int size = size_of(to.dtype);
   if (to.column_stride == size && from.column_stride == size) {
-    return move_rows<uint8_t, false>(to, from, rows, columns * size);
+    if (columns * size < 1024) return move_rows<uint8_t, false>(to, from, rows, columns * size);
+    for (i64 row = 0; row < rows; ++row) {
+      std::memmove(to.data + row * to.row_stride, from.data + row * from.row_stride,
+                   columns * size);
+    }
+    return;
   }
   switch (size) {
     case 1: return move_as<uint8_t>(to, from, rows, columns);

@@ -140,6 +140,8 @@ struct Format {
   static constexpr T kLn2Low = kSingle ? 1.4286068203094173e-06 : 1.6465949582897082e-12;
 };
 
+struct Base2 {};
+
 // e^x = 2^n (1 + fraction), where `rounded` is n + kRounder.
 template <class V>
 struct SplitExp {
@@ -148,7 +150,16 @@ struct SplitExp {
   V rounded, fraction;
 
   TP_INLINE explicit SplitExp(V x) : rounded(x * std::numbers::log2e_v<T> + F::kRounder) {
-    const V n = rounded - F::kRounder, r = x - n * F::kLn2High - n * F::kLn2Low;
+    const V n = rounded - F::kRounder;
+    expand(x - n * F::kLn2High - n * F::kLn2Low);
+  }
+
+  // The same for 2^x.
+  TP_INLINE SplitExp(V x, Base2) : rounded(x + F::kRounder) {
+    expand((x - (rounded - F::kRounder)) * std::numbers::ln2_v<T>);
+  }
+
+  TP_INLINE void expand(V r) {
     if constexpr (F::kSingle) {
       fraction =
           r * r *
@@ -169,45 +180,16 @@ struct SplitExp {
   TP_INLINE V scale() const { return V((Bits<V>(rounded) + F::kBias) << F::kMantissa); }
 };
 
-// sin(x) after `quarter_turns` (0 or 1) are added to x.
-TP_INLINE Vec<float> shifted_sine(Vec<float> x, int quarter_turns) {
-  using V = Vec<float>;
-  using Wide = Vec<double, kLanes<float>>;
-  constexpr float kRounder = Format<float>::kRounder;
-  const float shift = 0.5f * quarter_turns;
-  const V magnitude = abs(x),
-          rounded = magnitude * std::numbers::inv_pi_v<float> + shift + kRounder;
-  const Wide turns = __builtin_convertvector(rounded - kRounder - shift, Wide);
-  const V r =
-      __builtin_convertvector(__builtin_convertvector(magnitude, Wide) -
-                                  turns * 3.1415926534682512 - turns * 1.2154201013012384e-10,
-                              V);
-  const V z = r * r,
-          sine =
-              r * z * polynomial(z, -0.16666658f, 0.00833303f, -0.00019806842f, 2.5994664e-06f) + r;
-  Bits<V> sign = Bits<V>(rounded) << 31;
-  if (!quarter_turns) sign ^= Bits<V>(x) ^ Bits<V>(magnitude);
-  V result = V(Bits<V>(sine) ^ sign);
-  constexpr float kLargestReduced = 1e5f;
-  if (any_lane(magnitude > kLargestReduced)) [[unlikely]] {
-    for (int lane = 0; lane < kLanes<float>; ++lane) {
-      if (!(magnitude[lane] > kLargestReduced)) continue;
-      result[lane] = quarter_turns ? std::cos(x[lane]) : std::sin(x[lane]);
-    }
-  }
-  return result;
-}
-
-}  // namespace detail
-
-// Within 1.1 ulp.
-template <FloatVector V>
-TP_INLINE V exp(V x) {
+// The base is e unless it is given.
+template <FloatVector V, class... Base>
+TP_INLINE V exponential(V x, Base... base) {
   using T = Lane<V>;
-  using F = detail::Format<T>;
+  using F = Format<T>;
+  constexpr T kStretch = sizeof...(Base) ? std::numbers::log2e : 1;
   // Results that vanish are made from 0, as an underflowing product is very slow on Intel.
-  const auto vanishes = x < T(F::kSingle ? -104 : -746);
-  const detail::SplitExp<V> split(fast_min(splat(T(F::kSingle ? 89 : 710)), vanishes ? V{} : x));
+  const auto vanishes = x < kStretch * (F::kSingle ? -104 : -746);
+  const SplitExp<V> split(fast_min(splat(kStretch * (F::kSingle ? 89 : 710)), vanishes ? V{} : x),
+                          base...);
   const V mantissa = vanishes ? V{} : split.fraction + 1;
 #if defined(__AVX512F__)
   if constexpr (F::kSingle) {
@@ -223,11 +205,10 @@ TP_INLINE V exp(V x) {
 #endif
 }
 
-// Within 1 ulp.
-template <FloatVector V>
-TP_INLINE V log(V x) {
+template <FloatVector V, class... Base>
+TP_INLINE V logarithm(V x, Base...) {
   using T = Lane<V>;
-  using F = detail::Format<T>;
+  using F = Format<T>;
   using Limits = std::numeric_limits<T>;
   using Unsigned = Vec<std::conditional_t<F::kSingle, uint32_t, uint64_t>>;
   const auto subnormal = x < Limits::min();
@@ -249,9 +230,73 @@ TP_INLINE V log(V x) {
                         0.22222198393190506, 0.18183574590095167, 0.15313766599017106,
                         0.14798990066928733);
   }
-  const V result = n * F::kLn2High + (f - (s * (f - z * series) - n * F::kLn2Low));
+  const V excess = s * (f - z * series);
+  const V result = sizeof...(Base) ? n + (f - excess) * std::numbers::log2e_v<T>
+                                   : n * F::kLn2High + (f - (excess - n * F::kLn2Low));
   const V outside = x == 0 ? splat(-Limits::infinity()) : splat(Limits::quiet_NaN());
   return x > 0 ? (x == Limits::infinity() ? x : result) : outside;
+}
+
+// sin(x) after `quarter_turns` (0 or 1) are added to x.
+template <FloatVector V>
+TP_INLINE V shifted_sine(V x, int quarter_turns) {
+  using T = Lane<V>;
+  using Wide = Vec<double, kLanes<T>>;
+  constexpr T kRounder = Format<T>::kRounder, kLargestReduced = 1e5;
+  // Pi in three parts, the first two short enough that their products with `turns` are exact.
+  constexpr double kPi[] = {3.1415926534682512, 1.2154201012607932e-10, 4.044532497591901e-21};
+  const T shift = T(0.5) * quarter_turns;
+  const V magnitude = abs(x), rounded = magnitude * std::numbers::inv_pi_v<T> + shift + kRounder;
+  const Wide turns = __builtin_convertvector(rounded - kRounder - shift, Wide);
+  const Wide rough = __builtin_convertvector(magnitude, Wide) - turns * kPi[0];
+  V sine;
+  if constexpr (Format<T>::kSingle) {
+    const V r = __builtin_convertvector(rough - turns * (kPi[1] + kPi[2]), V), z = r * r;
+    sine = r * z * polynomial(z, -0.16666658f, 0.00833303f, -0.00019806842f, 2.5994664e-06f) + r;
+  } else {
+    const V r = rough - turns * kPi[1] - turns * kPi[2], z = r * r;
+    sine = r * z *
+               polynomial(z, -0.16666666666666666, 0.008333333333333207, -0.00019841269841212514,
+                          2.755731921158282e-06, -2.5052106906309592e-08, 1.6058941128681982e-10,
+                          -7.643023419116442e-13, 2.721469502087284e-15) +
+           r;
+  }
+  Bits<V> sign = Bits<V>(rounded) << (sizeof(T) * 8 - 1);
+  if (!quarter_turns) sign ^= Bits<V>(x) ^ Bits<V>(magnitude);
+  V result = V(Bits<V>(sine) ^ sign);
+  if (any_lane(magnitude > kLargestReduced)) [[unlikely]] {
+    for (int lane = 0; lane < kLanes<T>; ++lane) {
+      if (!(magnitude[lane] > kLargestReduced)) continue;
+      result[lane] = quarter_turns ? std::cos(x[lane]) : std::sin(x[lane]);
+    }
+  }
+  return result;
+}
+
+}  // namespace detail
+
+// Within 1.1 ulp.
+template <FloatVector V>
+TP_INLINE V exp(V x) {
+  return detail::exponential(x);
+}
+
+// Within 1.2 ulp.
+template <FloatVector V>
+TP_INLINE V exp2(V x) {
+  return detail::exponential(x, detail::Base2());
+}
+
+// Within 1 ulp.
+template <FloatVector V>
+TP_INLINE V log(V x) {
+  return detail::logarithm(x);
+}
+
+// Within 2 ulp.
+template <FloatVector V>
+TP_INLINE V log2(V x) {
+  return detail::logarithm(x, detail::Base2());
 }
 
 // Within 2.6 ulp.
@@ -299,8 +344,14 @@ TP_INLINE Vec<float> normal_cdf(Vec<float> x) {
   return x < 0 ? (x < -6 ? V{} : tail) : 1 - tail;
 }
 
-// Both within 2 ulp.
-TP_INLINE Vec<float> sin(Vec<float> x) { return detail::shifted_sine(x, 0); }
-TP_INLINE Vec<float> cos(Vec<float> x) { return detail::shifted_sine(x, 1); }
+// Both within 2.5 ulp.
+template <FloatVector V>
+TP_INLINE V sin(V x) {
+  return detail::shifted_sine(x, 0);
+}
+template <FloatVector V>
+TP_INLINE V cos(V x) {
+  return detail::shifted_sine(x, 1);
+}
 
 }  // namespace tp::cpu::TP_ISA

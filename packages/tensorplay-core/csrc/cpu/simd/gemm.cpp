@@ -66,9 +66,11 @@ bool reads_b_in_place(const Product<T>& p) {
 template <class T>
 void multiply_in_blocks(const Product<T>& p) {
   constexpr i64 kPanel = kPanelWidth<T>;
-  const i64 depth = even_part(p.k, kBlockDepth, 16);
+  // Deep blocks visit c less often, but are narrower, and a is packed again for each.
+  const bool deep = reads_a_in_place(p) && p.m > 64;
+  const i64 depth = even_part(p.k, deep ? 2 * kBlockDepth : kBlockDepth, 16);
   // A block that few rows will read is kept small, so that it is still near when they do.
-  const i64 bytes = p.m <= 4 * kTileRows && p.b.column_stride != 1
+  const i64 bytes = p.m <= 64 && p.b.column_stride != 1 && reads_a_in_place(p)
                         ? kFirstCacheBytes / 2
                         : std::clamp<i64>(core_cache_bytes() / 2, 128 << 10, 512 << 10);
   const i64 width = p.n * depth * i64(sizeof(T)) <= bytes
@@ -100,6 +102,31 @@ void multiply_in_blocks(const Product<T>& p) {
 
 bool has_unit_stride(const Matrix& matrix) {
   return matrix.row_stride == 1 || matrix.column_stride == 1;
+}
+
+// A b this small is packed whole, on the stack.
+constexpr i64 kSmallElements = 2048;
+
+template <class T>
+[[gnu::noinline]] void multiply_small(Product<T>& p) {
+  alignas(64) T packed[kSmallElements];
+  const i64 stride = round_up(p.n, kLanes<T>);
+  pack_matrix(packed, stride, p.b, p.k, p.n);
+  p.b = row_major(packed, stride);
+  gemm_block(p);
+}
+
+// Steps along the innermost dimension, as `select` divides, which a tiny product would feel.
+template <class T>
+void multiply_range(const Product<T>& first, const Batch& batch, i64 begin, i64 end) {
+  const Batch::Dimension inner = batch.dimensions[0];
+  while (begin < end) {
+    Product<T> p = batch.select(first, begin);
+    for (const i64 stop = std::min(end, round_up(begin + 1, inner.size)); begin < stop; ++begin) {
+      gemm_serial(p);
+      p.a.advance(inner.a_stride), p.b.advance(inner.b_stride), p.c += p.m * p.c_stride;
+    }
+  }
 }
 
 // How a product is divided among tasks.
@@ -150,6 +177,7 @@ template <class T>
   const Workspace partial(count * (layers - 1) * area * sizeof(T));
   const i64 tasks = count * layers * tiles;
   parallel_for(tasks, std::max<i64>(tasks / (8 * threads), 1), [&](i64 begin, i64 end) {
+    if (tasks == count && count > 1) return multiply_range(p, batch, begin, end);
     for (i64 task = begin; task < end; ++task) {
       const i64 tile = task % tiles, layer = task / tiles % layers, index = task / tiles / layers;
       const i64 row = tile / across * grid.rows, column = tile % across * grid.columns;
@@ -192,7 +220,12 @@ void gemm_serial(const Product<T>& product) {
   const bool few_rows = p.m <= kThinRows && has_unit_stride(p.b);
   const bool few_columns = p.n <= kThinRows && has_unit_stride(p.a) &&
                            (p.n == 1 || p.k >= 4 * kLanes<T> || p.a.row_stride == 1);
-  if (!few_rows && !few_columns) return multiply_in_blocks(p);
+  const bool thin = few_rows || few_columns;
+  if ((!thin || (p.k <= kLanes<T> && p.m > 1 && p.n > 1)) && p.k <= kBlockDepth &&
+      round_up(p.n, kLanes<T>) * p.k <= kSmallElements && reads_a_in_place(p)) {
+    return multiply_small(p);
+  }
+  if (!thin) return multiply_in_blocks(p);
   start_result(p);
   if (few_rows && (!few_columns || p.m <= p.n)) return add_thin_product(p, 1);
   add_thin_product<T>({p.n, p.m, p.k, p.b.transposed(), p.a.transposed(), p.c, 1}, p.c_stride);
@@ -207,8 +240,7 @@ void gemm(const Product<T>& p, const Batch& batch) {
   if (work >= 2 * kWorkPerThread && p.m && p.n && p.k && thread_count() > 1) {
     return multiply_on_threads(p, batch, std::min<double>(thread_count(), work / kWorkPerThread));
   }
-  if (count == 1) return gemm_serial(p);
-  for (i64 index = 0; index < count; ++index) gemm_serial(batch.select(p, index));
+  count == 1 ? gemm_serial(p) : multiply_range(p, batch, 0, count);
 }
 
 template void gemm_serial(const Product<float>&);

@@ -35,7 +35,11 @@ void multiply_strip(const Strip<T>& strip, const T* a_first, const T* b_first, T
     for (i64 at = 0; at < depth; ++at) {
       Vec<T> row[kVectors];
 #pragma GCC unroll 4
-      for (int j = 0; j < kVectors; ++j) row[j] = load(b + j * kWidth);
+      for (int j = 0; j < kVectors; ++j) {
+        row[j] = load(b + j * kWidth);
+        // At a cache line per vector, b streams faster than the hardware fetches ahead.
+        if (kVectorBytes == 64) __builtin_prefetch(b + 4 * b_step + j * kWidth);
+      }
 #pragma GCC unroll 8
       for (int i = 0; i < kRows; ++i) {
         const Vec<T> factor = splat(a[i * a_row]);

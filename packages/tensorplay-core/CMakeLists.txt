@@ -16,7 +16,8 @@ set(CMAKE_POSITION_INDEPENDENT_CODE ON)
 set(CMAKE_CXX_FLAGS_RELEASE "-O2 -DNDEBUG")
 include_directories(csrc)
 # Integer tensors wrap on overflow, and one block of memory is read as several types.
-add_compile_options(-Wall -Wno-psabi -fwrapv -fno-strict-aliasing -fno-math-errno -fno-trapping-math)
+add_compile_options(-Wall -Wno-psabi -Wno-invalid-offsetof
+                    -fwrapv -fno-strict-aliasing -fno-math-errno -fno-trapping-math)
 
 file(GLOB sources CONFIGURE_DEPENDS
      csrc/kernel/*.cpp csrc/engine/*.cpp csrc/autograd/*.cpp csrc/rules/*.cpp csrc/python/*.cpp)

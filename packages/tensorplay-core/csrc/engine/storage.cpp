@@ -1,0 +1,174 @@
+#include "engine/storage.h"
+
+#include <memory>
+
+#include "cpu/allocator.h"
+#include "engine/state.h"
+
+namespace tp {
+
+Device& host_device() { return expect<Device>(TP_PYTHON("_devices", HOST)); }
+
+Device& resolve_device(PyObject* object) {
+  if (object == Py_None && thread_state.settings[kDefaultDevice]) {
+    object = thread_state.settings[kDefaultDevice];
+  }
+  if (object == Py_None) return host_device();
+  Device* device = as<Device>(object);
+  if (device && device->memory != Memory::Unbound) return *device;
+  return expect<Device>(call(TP_PYTHON("_devices", resolve), object).get());
+}
+
+void describe(std::string& text, const Device& device) {
+  text += to_text(own(PyObject_Str(as_object(&device))).get());
+}
+
+Ref<Storage> storage_without_data(Device& device, i64 bytes) {
+  Ref<Storage> storage = construct<Storage>();
+  storage->device = &device;
+  storage->block.bytes = bytes;
+  return storage;
+}
+
+Ref<Storage> allocate_storage(Device& device, i64 bytes) {
+  Ref<Storage> storage = storage_without_data(device, bytes);
+  if (device.memory == Memory::Host) {
+    storage->block.data = static_cast<char*>(cpu::allocate(bytes));
+  } else if (device.memory == Memory::Backend) {
+    storage->block.handle = call_method(&device, "_allocate", to_python(bytes));
+  }
+  return storage;
+}
+
+namespace {
+
+Ref<> device_new(PyTypeObject* type, PyObject*, PyObject*) { return construct<Device>(type); }
+
+Ref<> device_bind(Device* self, Argv args, Py_ssize_t count) {
+  expect_arguments("_bind", count, 2);
+  const i64 slot = to_integer(args[0]), memory = to_integer(args[1]);
+  if (self->memory != Memory::Unbound || slot < 0 || memory < 1 || memory > int(Memory::Absent)) {
+    fail(ErrorKind::Value, "cannot bind a device to slot ", slot, " and memory kind ", memory);
+  }
+  self->slot = slot, self->memory = Memory(memory);
+  Py_INCREF(self);  // bound devices last as long as the process
+  return none();
+}
+
+void storage_dealloc(Storage* self) {
+  if (self->weak_references) PyObject_ClearWeakRefs(as_object(self));
+  if (Py_buffer* lender = self->block.lender) {
+    PyBuffer_Release(lender);
+    delete lender;
+  } else if (self->block.data) {
+    cpu::release(self->block.data, self->block.bytes);
+  }
+  Py_CLEAR(self->dict);
+  destroy(self);
+}
+
+Ref<> storage_new(PyTypeObject*, PyObject* args, PyObject* keywords) {
+  static const char* names[] = {"size", "device", nullptr};
+  long long bytes = 0;
+  PyObject* device = Py_None;
+  if (!PyArg_ParseTupleAndKeywords(args, keywords, "|L$O", const_cast<char**>(names), &bytes,
+                                   &device)) {
+    throw PythonError{};
+  }
+  if (bytes < 0) fail(ErrorKind::Runtime, "a storage cannot have a size of ", bytes, " bytes");
+  return allocate_storage(resolve_device(device), bytes);
+}
+
+// Borrows every byte from a buffer's first element to its last.
+Ref<> storage_borrow(PyObject*, Argv args, Py_ssize_t count) {
+  expect_arguments("_borrow", count, 1);
+  Ref<Storage> storage = storage_without_data(host_device(), 0);
+  auto lender = std::make_unique<Py_buffer>();
+  check(PyObject_GetBuffer(args[0], lender.get(), PyBUF_STRIDES));
+  const Py_buffer& buffer = *(storage->block.lender = lender.release());
+  i64 bytes = buffer.strides && buffer.len ? buffer.itemsize : buffer.len;
+  for (int dim = 0; buffer.strides && buffer.len && dim < buffer.ndim; ++dim) {
+    if (buffer.strides[dim] < 0 && buffer.shape[dim] > 1) {
+      fail(ErrorKind::Value, "tensors cannot have negative strides, but dimension ", dim,
+           " has stride ", buffer.strides[dim], "; pass a copy of the array");
+    }
+    bytes += (buffer.shape[dim] - 1) * buffer.strides[dim];
+  }
+  alignas(16) static char nowhere;
+  storage->block.data = bytes ? static_cast<char*>(buffer.buf) : &nowhere;
+  storage->block.bytes = bytes;
+  return storage;
+}
+
+Ref<> storage_swap(Storage* self, Argv args, Py_ssize_t count) {
+  expect_arguments("_swap", count, 1);
+  Storage& other = expect<Storage>(args[0]);
+  for (const Storage* storage : {self, &other}) {
+    if (storage->exported || storage->kernels_running ||
+        storage->device.get() != self->device.get()) {
+      fail(ErrorKind::Runtime, "this storage is not resizable or movable: its memory is in use ",
+           storage->exported ? "by an array or buffer" : "elsewhere");
+    }
+  }
+  (self->block.bytes > other.block.bytes ? *self : other).has_shrunk = true;
+  std::swap(self->block, other.block);
+  return none();
+}
+
+void storage_get_buffer(Storage* self, Py_buffer* buffer, int flags) {
+  buffer->obj = nullptr;
+  if (!self->block.data) {
+    fail(ErrorKind::Type, "a storage on device ", *self->device, " has no host memory to share");
+  }
+  check(PyBuffer_FillInfo(buffer, as_object(self), self->block.data, self->block.bytes,
+                          self->is_read_only(), flags));
+  self->exported = true;
+}
+
+Ref<> storage_bytes(Storage* self, Argv, Py_ssize_t count) {
+  expect_arguments("nbytes", count, 0);
+  return to_python(self->block.bytes);
+}
+Ref<> storage_device(Storage* self, void*) { return self->device; }
+Ref<> storage_handle(Storage* self, void*) { return or_none(self->block.handle); }
+Ref<> storage_address(Storage* self, void*) { return own(PyLong_FromVoidPtr(self->block.data)); }
+Ref<> storage_lender(Storage* self, void*) {
+  return self->block.lender && self->block.lender->obj ? self->block.lender->obj : Py_None;
+}
+Ref<> storage_exported(Storage* self, void*) { return to_python(self->exported); }
+
+}  // namespace
+
+void add_storage_types(PyObject* module) {
+  static PyMethodDef device_methods[] = {method<device_bind>("_bind"), {}};
+  PyType_Slot device_slots[] = {
+      {Py_tp_new, guarded<device_new>}, {Py_tp_methods, device_methods}, {}};
+  Device::type = add_type(module, "DeviceBase",
+                          {"tensorplay._C.DeviceBase", sizeof(Device), 0,
+                           Py_TPFLAGS_DEFAULT | Py_TPFLAGS_BASETYPE, device_slots});
+
+  static PyMethodDef methods[] = {method<storage_bytes>("nbytes", "The size in bytes."),
+                                  method<storage_borrow>("_borrow", nullptr, METH_STATIC),
+                                  method<storage_swap>("_swap"),
+                                  {}};
+  static PyGetSetDef properties[] = {
+      property<storage_device>("device"),      property<storage_handle>("handle"),
+      property<storage_address>("_address"),   property<storage_lender>("_lender"),
+      property<storage_exported>("_exported"), {}};
+  static PyMemberDef members[] = {
+      {"__dictoffset__", T_PYSSIZET, offsetof(Storage, dict), READONLY},
+      {"__weaklistoffset__", T_PYSSIZET, offsetof(Storage, weak_references), READONLY},
+      {}};
+  PyType_Slot slots[] = {{Py_tp_new, guarded<storage_new>},
+                         {Py_tp_dealloc, reinterpret_cast<void*>(storage_dealloc)},
+                         {Py_bf_getbuffer, guarded<storage_get_buffer>},
+                         {Py_tp_methods, methods},
+                         {Py_tp_getset, properties},
+                         {Py_tp_members, members},
+                         {}};
+  Storage::type =
+      add_type(module, "UntypedStorage",
+               {"tensorplay.UntypedStorage", sizeof(Storage), 0, Py_TPFLAGS_DEFAULT, slots});
+}
+
+}  // namespace tp

@@ -1,0 +1,55 @@
+// Devices, and the blocks of memory they hand out.
+#pragma once
+
+#include "engine/object.h"
+
+namespace tp {
+
+// Mirrored by tensorplay._devices.
+enum class Memory : uint8_t {
+  Unbound,  // the object only names a device; no tensor refers to it
+  Host,     // from our allocator, and addressable
+  Backend,  // an opaque handle from the backend's `allocate`
+  Absent,   // no data, so no kernel runs
+};
+
+// The base of tensorplay.device. There is one bound instance per physical device, so tensors are
+// on the same device when their pointers are equal.
+struct Device {
+  PyObject_HEAD static inline PyTypeObject* type;
+
+  Memory memory = Memory::Unbound;
+  size_t slot = 0;  // its type's column in each op's table of kernels
+};
+
+// The bound device for a string, an index or a device; for None, the default device.
+Device& resolve_device(PyObject* object);
+Device& host_device();
+void describe(std::string& text, const Device& device);
+
+struct Storage {
+  PyObject_HEAD static inline PyTypeObject* type;
+
+  // What `_swap` exchanges, to resize a storage or move it into shared memory.
+  struct Block {
+    char* data = nullptr;  // null unless the memory is addressable
+    i64 bytes = 0;
+    Py_buffer* lender = nullptr;  // set when the memory belongs to another Python object
+    Ref<> handle;                 // set for Memory::Backend
+  } block;
+  Ref<Device> device;
+  int kernels_running = 0;  // those that use it without the GIL
+  bool exported = false;    // its address is known outside, so it can never move
+  bool has_shrunk = false;  // only then can a tensor reach past its end
+  PyObject* dict = nullptr;
+  PyObject* weak_references = nullptr;
+
+  bool is_read_only() const { return block.lender && block.lender->readonly; }
+};
+
+Ref<Storage> allocate_storage(Device& device, i64 bytes);
+Ref<Storage> storage_without_data(Device& device, i64 bytes);
+
+void add_storage_types(PyObject* module);
+
+}  // namespace tp

@@ -1,0 +1,25 @@
+// The parts of the extension module.
+#pragma once
+
+#include "engine/tensor.h"
+
+namespace tp {
+
+// tensor_type.cpp
+void add_tensor_type(PyObject* module);
+
+// indexing.cpp
+Ref<> get_item(Tensor* self, PyObject* index);
+void set_item(Tensor* self, PyObject* index, PyObject* value);
+
+// values.cpp
+Ref<> tensor_item(Tensor* self, Argv args, Py_ssize_t count);
+Ref<> tensor_tolist(Tensor* self, Argv args, Py_ssize_t count);
+Ref<> from_nested(PyObject* module, Argv args, Py_ssize_t count);
+
+// surgery.cpp: making tensors and changing them, outside the dispatcher.
+void set_requires_grad(Tensor& tensor, bool wanted);
+void set_data(Tensor& tensor, Tensor& source);
+void add_surgery_functions(PyObject* module);
+
+}  // namespace tp

@@ -1,0 +1,96 @@
+"""TensorPlay: a deep-learning framework with PyTorch's API."""
+
+import importlib as _importlib
+import typing as _typing
+from math import e, inf, nan, pi
+
+from tensorplay import _C, _ops, _registry, _tensor, amp, autograd, overrides, plugins, random
+from tensorplay._C import Tensor, UntypedStorage, get_num_threads, set_num_threads
+from tensorplay._devices import device, get_default_device, set_default_device
+from tensorplay._dtypes import (
+    bfloat16,
+    bool,
+    can_cast,
+    complex64,
+    complex128,
+    dtype,
+    finfo,
+    float8_e4m3fn,
+    float8_e4m3fnuz,
+    float8_e5m2,
+    float8_e5m2fnuz,
+    float8_e8m0fnu,
+    float16,
+    float32,
+    float64,
+    get_default_dtype,
+    iinfo,
+    int8,
+    int16,
+    int32,
+    int64,
+    promote_types,
+    set_default_dtype,
+    uint8,
+    uint16,
+    uint32,
+    uint64,
+)
+from tensorplay._errors import OutOfMemoryError
+from tensorplay._layouts import (
+    channels_last,
+    channels_last_3d,
+    contiguous_format,
+    layout,
+    memory_format,
+    preserve_format,
+    strided,
+)
+from tensorplay._printing import set_printoptions
+from tensorplay._size import Size
+from tensorplay._tensor import is_tensor
+from tensorplay.amp.autocast_mode import autocast, is_autocast_enabled
+from tensorplay.autograd.grad_mode import (
+    enable_grad,
+    inference_mode,
+    is_grad_enabled,
+    is_inference_mode_enabled,
+    no_grad,
+    set_grad_enabled,
+)
+from tensorplay.random import (
+    Generator,
+    get_rng_state,
+    initial_seed,
+    manual_seed,
+    seed,
+    set_rng_state,
+)
+
+if _typing.TYPE_CHECKING:
+    from tensorplay import nn, optim, testing, utils
+    from tensorplay._stubs.tensorplay import *  # noqa: F403
+
+__version__ = "0.1.0+tp"
+
+half, float, double, cfloat, cdouble = float16, float32, float64, complex64, complex128
+short, int, long = int16, int32, int64
+DType, Device, MemoryFormat = dtype, device, memory_format
+newaxis = None
+
+globals().update(_registry.exports[""])
+plugins._manager.register_builtin()
+default_generator = random._create_default_generator()
+plugins._manager.register_installed()
+
+if not _typing.TYPE_CHECKING:
+
+    def __getattr__(name):
+        # Subpackages load on first use, so that a program pays only for what it needs.
+        if not name.startswith("_") and name.isidentifier():
+            try:
+                return _importlib.import_module(f"{__name__}.{name}")
+            except ModuleNotFoundError as error:
+                if error.name != f"{__name__}.{name}":
+                    raise
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

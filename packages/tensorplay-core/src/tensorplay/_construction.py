@@ -1,0 +1,149 @@
+"""Making tensors from Python data."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Sequence
+from typing import Any
+
+import tensorplay as tp
+from tensorplay import _C, _devices, _dtypes, _state
+from tensorplay._arguments import is_numpy
+from tensorplay._C import Tensor
+from tensorplay._registry import op
+from tensorplay._size import Size
+from tensorplay._types import Device, DType
+
+_MAX_DIMS = 64
+
+
+def _plain(data: Any, dtypes: set[DType], depth: int = 0) -> Any:
+    """The data as lists of Python numbers. The dtypes of its parts are added to ``dtypes``."""
+    if is_numpy(data, "ndarray") or is_numpy(data, "generic"):
+        data = _from_array(data, share=True)
+    if isinstance(data, Tensor):
+        dtypes.add(data.dtype)
+        return data.item() if data.numel() == 1 and depth and not data.ndim else data.tolist()
+    for kind in (bool, int, float, complex):
+        if isinstance(data, kind):
+            dtypes.add(_C.result_dtype(kind(data)))
+            return kind(data)
+    if isinstance(data, str | bytes):
+        raise TypeError(f"invalid data type '{type(data).__name__}'")
+    if isinstance(data, dict) or not (hasattr(data, "__len__") and hasattr(data, "__getitem__")):
+        raise RuntimeError(f"Could not infer dtype of {type(data).__name__}")
+    if depth == _MAX_DIMS:
+        raise ValueError(f"the data is nested more than {_MAX_DIMS} deep")
+    # In a list, as in PyTorch, a tensor with one element counts as a number.
+    items = (data[index] for index in range(len(data)))
+    items = (
+        item.reshape(()) if isinstance(item, Tensor) and item.numel() == 1 else item
+        for item in items
+    )
+    return [_plain(item, dtypes, depth + 1) for item in items]
+
+
+def _from_array(array: Any, share: bool) -> Tensor:
+    from tensorplay import _numpy
+
+    return _numpy.to_tensor(array, share)
+
+
+def _from_python(data: Any, dtype: DType | None) -> Tensor:
+    made = _C.from_nested(data, dtype)
+    if made is None:
+        dtypes: set[DType] = set()
+        data = _plain(data, dtypes)
+        inferred = (
+            functools.reduce(_dtypes.promote_types, dtypes) if dtypes and not dtype else dtype
+        )
+        made = _C.from_nested(data, inferred)
+    assert made is not None
+    return made
+
+
+def _build(data: Any, dtype: DType | None, device: Device | None, copy: bool) -> Tensor:
+    if isinstance(data, Tensor):
+        return data.to(device or data.device, dtype or data.dtype, copy=copy)
+    if is_numpy(data, "ndarray") or is_numpy(data, "generic"):
+        made = _from_array(data, share=not copy)
+    else:
+        made = _from_python(data, dtype)
+    device = device or _C.get_setting(_state.DEFAULT_DEVICE) or _devices.HOST
+    return made if device is made.device and dtype in (None, made.dtype) else made.to(device, dtype)
+
+
+@op()
+def tensor(
+    data: Any,
+    *,
+    dtype: DType | None = None,
+    device: Device | None = None,
+    requires_grad: bool = False,
+    pin_memory: bool = False,
+) -> Tensor:
+    """A new leaf tensor with a copy of the data: numbers, nested sequences, an array or a tensor."""
+    made = _build(data.detach() if isinstance(data, Tensor) else data, dtype, device, copy=True)
+    return (made.pin_memory() if pin_memory else made).requires_grad_(requires_grad)
+
+
+@op()
+def as_tensor(data: Any, dtype: DType | None = None, device: Device | None = None) -> Tensor:
+    """The data as a tensor, sharing its memory and history where no conversion is needed."""
+    return _build(data, dtype, device, copy=False)
+
+
+@op()
+def from_numpy(ndarray: Any) -> Tensor:
+    """A tensor over the array's own memory. If the array is read-only, so is the tensor."""
+    from tensorplay import _numpy
+
+    return _numpy.share(ndarray)
+
+
+@op(namespace=None, method=True)
+def new_tensor(
+    input: Tensor,
+    data: Any,
+    *,
+    dtype: DType | None = None,
+    device: Device | None = None,
+    requires_grad: bool = False,
+) -> Tensor:
+    """``tensor(data)``, by default with this tensor's dtype and device."""
+    return tensor(
+        data, dtype=dtype or input.dtype, device=device or input.device, requires_grad=requires_grad
+    )
+
+
+def legacy_constructor(
+    cls: type[Tensor], args: Sequence[Any], keywords: dict[str, Any] | None
+) -> Tensor:
+    """``Tensor(data)`` or ``Tensor(*sizes)``."""
+    return _construct(cls, *args, **(keywords or {}))
+
+
+def _construct(
+    cls: type[Tensor],
+    /,
+    *args: Any,
+    data: Any = None,
+    dtype: DType | None = None,
+    device: Device | None = None,
+    requires_grad: bool = False,
+) -> Tensor:
+    args = args if data is None else (data, *args)
+    first = args[0] if args else 0
+    if isinstance(first, Tensor) and len(args) == 1:
+        made = as_tensor(first, dtype, device).as_subclass(cls)
+        return made.requires_grad_() if requires_grad else made
+    dtype = dtype or tp.get_default_dtype()
+    if isinstance(first, Size | int) or is_numpy(first, "integer"):
+        made = tp.empty(*args or (0,), dtype=dtype, device=device)
+    elif len(args) <= 4:
+        given = dict(zip(("dtype", "device", "requires_grad"), args[1:], strict=False))
+        requires_grad = given.pop("requires_grad", requires_grad)
+        made = tensor(first, **{"dtype": dtype, "device": device, **given})
+    else:
+        raise TypeError(f"Tensor() takes data or sizes, but got {len(args)} arguments")
+    return _C.detach_as(cls, made).requires_grad_(requires_grad)

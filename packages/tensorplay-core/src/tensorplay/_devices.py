@@ -1,0 +1,134 @@
+"""Devices: their names, and the backends and kernels registered for them."""
+
+from __future__ import annotations
+
+import threading
+from typing import TYPE_CHECKING, Any
+
+from tensorplay import _C, _state
+
+if TYPE_CHECKING:
+    from tensorplay.plugins import Backend
+
+# Mirrors Memory in csrc/engine/storage.h.
+_MEMORY_KINDS = {"host": 1, "device": 2, "none": 3}
+
+# Programs name these in order to ask whether they exist, so the names parse without a backend.
+_FAMILIAR_TYPES = frozenset({"cpu", "meta", "cuda", "mps", "xpu", "xla", "hpu", "mtia"})
+
+backends: dict[str, Backend] = {}
+_bound: dict[tuple[str, int | None], device] = {}
+_entered = threading.local()
+
+
+class device(_C.DeviceBase):
+    """Names a device: ``device("cpu")``, ``device("cuda:1")`` or ``device("cuda", 1)``.
+
+    In a ``with`` block it is where new tensors are made.
+    """
+
+    __module__ = "tensorplay"
+    _backend: Backend
+
+    def __init__(self, type: device | str | int, index: int | None = None) -> None:
+        self._type, self._index = _parse(type, index)
+
+    @property
+    def type(self) -> str:
+        return self._type
+
+    @property
+    def index(self) -> int | None:
+        return self._index
+
+    def _allocate(self, nbytes: int) -> object:
+        return self._backend.allocate(self._index or 0, nbytes)
+
+    def __eq__(self, other: object) -> bool:
+        if not isinstance(other, device):
+            return NotImplemented
+        return self._type == other._type and self._index == other._index
+
+    def __hash__(self) -> int:
+        return hash((self._type, self._index))
+
+    def __str__(self) -> str:
+        return self._type if self._index is None else f"{self._type}:{self._index}"
+
+    def __repr__(self) -> str:
+        index = "" if self._index is None else f", index={self._index}"
+        return f"device(type={self._type!r}{index})"
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return device, (self._type, self._index)
+
+    def __enter__(self) -> device:
+        previous = _C.set_setting(_state.DEFAULT_DEVICE, self)
+        vars(_entered).setdefault("stack", []).append(previous)
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        _C.set_setting(_state.DEFAULT_DEVICE, _entered.stack.pop())
+
+
+def _parse(name: object, index: int | None) -> tuple[str, int | None]:
+    if isinstance(name, device):
+        name = str(name)
+    elif type(name) is int and index is None:
+        accelerators = [key for key, backend in backends.items() if backend.memory == "device"]
+        if not accelerators:
+            raise RuntimeError(f"device index {name} needs an accelerator, and none is installed")
+        name, index = accelerators[0], name
+    if not isinstance(name, str) or not (index is None or type(index) is int):
+        raise TypeError(f"expected a device, a device's name or an index, but got {name!r}")
+    kind, colon, digits = name.partition(":")
+    if kind not in backends and kind not in _FAMILIAR_TYPES:
+        raise RuntimeError(f"unknown device type {kind!r}; installed: {', '.join(backends)}")
+    if colon and (index is not None or not (digits.isascii() and digits.isdigit())):
+        raise RuntimeError(f"invalid device string {name!r}; expected a form such as '{kind}:0'")
+    if index is not None and index < 0:
+        raise RuntimeError(f"a device index must not be negative, but got {index}")
+    return kind, int(digits) if colon else index
+
+
+def slot_of(kind: str) -> int:
+    return list(backends).index(kind)
+
+
+def resolve(name: device | str | int) -> device:
+    """The one object that tensors on that device refer to."""
+    kind, index = _parse(name, None)
+    if kind not in backends:
+        raise RuntimeError(f"device '{name}' is not available: no installed plugin provides it")
+    backend = backends[kind]
+    if not backend.indexed:
+        index = None
+    elif index is None:
+        index = backend.current_device()
+    if (kind, index) not in _bound:
+        if index is not None and index >= backend.device_count():
+            raise RuntimeError(
+                f"there is no device {kind}:{index}; {kind} has {backend.device_count()}"
+            )
+        made = device(kind, index)
+        made._backend = backend
+        made._bind(slot_of(kind), _MEMORY_KINDS[backend.memory])
+        _bound.setdefault((kind, index), made)
+    return _bound[kind, index]
+
+
+def get_default_device() -> device:
+    """Where tensors are made when no device is given."""
+    return resolve(_C.get_setting(_state.DEFAULT_DEVICE) or "cpu")
+
+
+def set_default_device(device: device | str | int | None) -> None:
+    """Choose where this thread makes tensors when no device is given."""
+    _C.set_setting(_state.DEFAULT_DEVICE, None if device is None else resolve(device))
+
+
+def __getattr__(name: str) -> device:
+    # Found on first use, because the CPU's backend arrives through a hook like any other.
+    if name == "HOST":
+        return globals().setdefault(name, resolve("cpu"))
+    raise AttributeError(name)

@@ -1,0 +1,67 @@
+"""Handlers: objects that take over ops below autograd.
+
+A handler sees each primitive that involves a tensor made by ``wrap``, or, while it is ``active``,
+each primitive on its thread. The one of highest ``level`` goes first; it unwraps its own tensors
+and calls ``op.redispatch``. The only op it sees that mutates is ``copy_``.
+
+- Above level 0 are the function transforms. Wrappers and the tensors inside them have separate
+  graphs, so transforms nest in any order.
+- At level 0 are other representations of a tensor, and tracers. Autograd has already recorded the
+  op, so the handler runs without grad.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from tensorplay import _C, _devices, _state
+from tensorplay._C import Op, Tensor
+from tensorplay._types import Device, DType, Ints
+
+
+class Handler:
+    level = 0
+    #: While active: the handler that was active before.
+    outer: Handler | None = None
+
+    def handle(self, op: Op[Any], args: tuple[Any, ...]) -> Any:
+        """Return the op's result. ``args`` has one value per parameter."""
+        return op.redispatch(*args)
+
+    def values(self, tensor: Tensor) -> Tensor:
+        """What ``item``, ``tolist`` and ``numpy`` should read for this tensor."""
+        if self.owns(tensor):
+            raise RuntimeError(f"a tensor of {type(self).__name__} has no values to read")
+        return tensor
+
+    def reduce(self, tensor: Tensor) -> tuple[Any, ...]:
+        """How to pickle or deep-copy one of its tensors: a function, its arguments and a state."""
+        raise RuntimeError(f"a tensor of {type(self).__name__} cannot be pickled or deep-copied")
+
+    def owns(self, value: object) -> bool:
+        return isinstance(value, Tensor) and value._handler is self
+
+    def wrap(
+        self, payload: Any, shape: Ints, dtype: DType, device: Device, strides: Ints | None = None
+    ) -> Tensor:
+        """A tensor with no data, whose ops come here. It keeps ``payload`` as ``_payload``."""
+        return _C.wrap(Tensor, self, payload, shape, strides, dtype, device)
+
+    @contextmanager
+    def active(self) -> Iterator[None]:
+        self.outer = _C.get_setting(_state.HANDLER)
+        with _state.setting(_state.HANDLER, self):
+            yield
+
+
+def values_of(tensor: Tensor) -> Tensor:
+    """A plain CPU tensor with the same values."""
+    active = _C.get_setting(_state.HANDLER)
+    with _state.setting(_state.HANDLER, None):
+        while tensor._handler is not None:
+            tensor = tensor._handler.values(tensor)
+        while active is not None:
+            tensor, active = active.values(tensor), active.outer
+        return tensor.detach().to(_devices.HOST)

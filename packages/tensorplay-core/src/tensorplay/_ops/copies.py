@@ -1,0 +1,211 @@
+"""Copying, filling, and converting between dtypes, devices and memory formats."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import tensorplay as tp
+from tensorplay import _C, _devices, _dtypes, _layouts
+from tensorplay._C import Tensor
+from tensorplay._families import Family
+from tensorplay._layouts import strides_for
+from tensorplay._ops._common import zero_gradient
+from tensorplay._registry import op, tensor_method
+from tensorplay._types import Device, DType, Ints, MemoryFormat, Number, Operand, Sizes
+
+
+@op(Family("copy"), namespace=None)
+def copy(input: Tensor, src: Tensor) -> Tensor:
+    """The values of ``src``, broadcast and converted to suit ``input``."""
+
+
+copy.vjp(input=zero_gradient, src=lambda grad: grad)
+
+
+@op(namespace=None, method=True)
+def copy_(input: Tensor, other: Operand, non_blocking: bool = False) -> Tensor:
+    """Overwrite with the values of ``other``, which may broadcast and be of any dtype or device.
+
+    ``non_blocking`` permits the copy to finish later; it is always done when this returns.
+    """
+    return (copy if isinstance(other, Tensor) else fill).inplace(input, other)
+
+
+@op(Family("fill"), namespace=None)
+def fill(input: Tensor, value: Number) -> Tensor:
+    """A tensor like ``input`` in which every element is ``value``."""
+
+
+fill.vjp(input=zero_gradient)
+
+
+@op(method=True)
+def fill_(input: Tensor, value: Operand) -> Tensor:
+    """Set every element to a number, or to the value of a 0-d tensor."""
+    if not isinstance(value, Tensor):
+        return fill.inplace(input, value)
+    if value.ndim:
+        raise RuntimeError(
+            f"the value must be a 0-dimension tensor, but has shape {tuple(value.shape)}"
+        )
+    return copy.inplace(input, value)
+
+
+@op(method=True)
+def zero_(input: Tensor) -> Tensor:
+    """Set every element to zero."""
+    return fill.inplace(input, 0)
+
+
+@op(Family("convert", 1))
+def _convert(
+    input: Tensor, stride: Ints | None, dtype: DType | None, device: Device | None
+) -> Tensor:
+    """A copy. Each None keeps what the input has."""
+
+
+_convert.vjp(input=lambda grad: grad)
+
+
+@op(method=True)
+def clone(input: Tensor, *, memory_format: MemoryFormat | None = None) -> Tensor:
+    """A copy in new memory, through which gradients flow back."""
+    return _convert(input, memory_format and strides_for(input.shape, memory_format), None, None)
+
+
+@tensor_method
+def is_contiguous(self: Tensor, memory_format: MemoryFormat = _layouts.contiguous_format) -> bool:
+    """Whether the elements lie in memory in that order, without gaps."""
+    rank = _layouts.CHANNELS_LAST_RANK.get(memory_format)
+    if rank is None:
+        return self._is_contiguous
+    if self.ndim != rank:
+        return False
+    layouts = zip(
+        self.shape, self.stride(), strides_for(self.shape, memory_format) or (), strict=True
+    )
+    return all(size == 1 or stride == wanted for size, stride, wanted in layouts)
+
+
+@op(namespace=None, method=True)
+def contiguous(
+    input: Tensor, *, memory_format: MemoryFormat = _layouts.contiguous_format
+) -> Tensor:
+    """The tensor itself if it is contiguous in that format, and otherwise a copy that is."""
+    if is_contiguous(input, memory_format):
+        return input
+    if memory_format is _layouts.preserve_format:
+        raise RuntimeError("preserve_format does not say which order is wanted")
+    return _convert(input, strides_for(input.shape, memory_format), None, None)
+
+
+def parse_to(
+    *args: Any, **kwargs: Any
+) -> tuple[Device | None, DType | None, bool, MemoryFormat | None, bool]:
+    """The device, dtype, non_blocking, memory_format and copy in the arguments of ``to``."""
+    given = list(args)
+    if given and isinstance(given[0], Tensor):
+        given[:1] = given[0].device, given[0].dtype
+    elif given and isinstance(given[0], _dtypes.dtype | type):
+        given.insert(0, kwargs.pop("device", None))
+    elif len(given) > 1 and isinstance(given[1], bool):
+        given.insert(1, kwargs.pop("dtype", None))
+    return _to_arguments(*given, **kwargs)
+
+
+def _to_arguments(
+    device: Any = None,
+    dtype: Any = None,
+    non_blocking: bool = False,
+    copy: bool = False,
+    *,
+    memory_format: MemoryFormat | None = None,
+) -> tuple[Device | None, DType | None, bool, MemoryFormat | None, bool]:
+    found = None if device is None else _devices.resolve(device)
+    return (
+        found,
+        None if dtype is None else _dtypes._checked(dtype),
+        non_blocking,
+        memory_format,
+        copy,
+    )
+
+
+_to_arguments.__qualname__ = "to"
+vars(_C)["_parse_to"] = lambda *args, **kwargs: parse_to(*args, **kwargs)[:4]
+
+
+def _converted(
+    input: Tensor,
+    device: Device | None,
+    dtype: DType | None,
+    order: MemoryFormat | None,
+    copy: bool,
+) -> Tensor:
+    suits = (dtype is None or dtype is input.dtype) and (device is None or device is input.device)
+    if (
+        suits
+        and not copy
+        and (order is None or order is _layouts.preserve_format or is_contiguous(input, order))
+    ):
+        return input
+    return _convert(input, order and strides_for(input.shape, order), dtype, device)
+
+
+@tensor_method
+def to(self: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+    """This tensor on a device, in a dtype, or both; itself if it already is and ``copy`` is unset.
+
+    It takes ``(dtype)``, ``(device, dtype=None)`` or ``(other_tensor)``, then ``non_blocking``,
+    ``copy`` and ``memory_format``.
+    """
+    if len(args) == 1 and not kwargs and args[0].__class__ is _dtypes.dtype:
+        return self if args[0] is self.dtype else _convert(self, None, args[0], None)
+    device, dtype, _, order, copy = parse_to(*args, **kwargs)
+    return _converted(self, device, dtype, order, copy)
+
+
+@op(namespace=None, method=True)
+def type_as(input: Tensor, other: Tensor) -> Tensor:
+    """This tensor with the dtype and device of ``other``."""
+    return _converted(input, other.device, other.dtype, None, False)
+
+
+@op(namespace=None, method=True)
+def cpu(input: Tensor, *, memory_format: MemoryFormat | None = None) -> Tensor:
+    """This tensor on the CPU."""
+    return _converted(input, _devices.HOST, None, memory_format, False)
+
+
+def _declare_cast(name: str, dtype: DType) -> None:
+    def cast(input: Tensor, *, memory_format: MemoryFormat | None = None) -> Tensor:
+        return _converted(input, None, dtype, memory_format, False)
+
+    cast.__doc__ = f"This tensor as ``{dtype._name}``."
+    op(namespace=None, method=True, name=name)(cast)
+
+
+for _name, _dtype in {
+    **{"bool": "bool", "byte": "uint8", "char": "int8", "short": "int16", "int": "int32"},
+    **{"long": "int64", "half": "float16", "bfloat16": "bfloat16", "float": "float32"},
+    **{"double": "float64", "cfloat": "complex64", "cdouble": "complex128"},
+}.items():
+    _declare_cast(_name, _dtypes.BY_NAME[_dtype])
+
+
+@op(namespace=None, method=True)
+def resize_(input: Tensor, size: Sizes, *, memory_format: MemoryFormat | None = None) -> Tensor:
+    """Take a new shape over the same storage, which grows if it must. New elements are unset."""
+    if input.shape == size and memory_format is None:
+        return input
+    if input.requires_grad or input._handler is not None:
+        raise RuntimeError("cannot resize a tensor that requires grad or is inside a transform")
+    model = tp.empty(size, dtype=input.dtype, device="meta")  # checks the size
+    storage, offset = input.untyped_storage(), input.storage_offset()
+    needed = (offset + model.numel()) * input.element_size()
+    if model.numel() and needed > storage.nbytes():
+        storage.resize_(needed)
+    strides = strides_for(size, memory_format) or model.stride()
+    input.data = _C.from_storage(storage, input.dtype, offset, size, strides)
+    _C.advance_version(input)
+    return input

@@ -1,0 +1,264 @@
+"""Factories: tensors made from a shape."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import tensorplay as tp
+from tensorplay import _C, _layouts
+from tensorplay._C import Tensor
+from tensorplay._families import Family, overwrite
+from tensorplay._layouts import strides_for
+from tensorplay._ops.copies import fill
+from tensorplay._registry import op
+from tensorplay._types import Device, DType, Ints, Layout, MemoryFormat, Number, Sizes
+
+
+@op(Family("allocate"), differentiable=0)
+def _empty(
+    size: Ints, stride: Ints | None, dtype: DType | None, device: Device | None
+) -> Tensor: ...
+
+
+@op(Family("convert", 0), differentiable=0)
+def _empty_like(
+    input: Tensor, stride: Ints | None, dtype: DType | None, device: Device | None
+) -> Tensor: ...
+
+
+def finish(made: Tensor, layout: Layout | None, requires_grad: bool, pin_memory: bool) -> Tensor:
+    """Apply the keywords that every factory takes."""
+    if layout is not None and layout is not _layouts.strided:
+        if not isinstance(layout, _layouts.layout):
+            raise TypeError(f"argument 'layout' must be a layout, not {type(layout).__name__}")
+        made = made.to_sparse(layout=layout)
+    if pin_memory:
+        made = made.pin_memory()
+    if requires_grad:
+        made.requires_grad = True
+    return made
+
+
+@op(namespace=None, method=True)
+def pin_memory(input: Tensor) -> Tensor:
+    """This CPU tensor in memory that an accelerator can copy from directly."""
+    raise RuntimeError("pinned memory needs an accelerator that offers it, and none is installed")
+
+
+def declare_factories(name: str, what: str, initialise: Callable[[Tensor], Tensor]) -> None:
+    """Declare ``name(size)``, ``name_like(input)`` and ``Tensor.new_name(size)``."""
+
+    def by_size(
+        size: Sizes,
+        *,
+        dtype: DType | None = None,
+        layout: Layout | None = None,
+        device: Device | None = None,
+        requires_grad: bool = False,
+        pin_memory: bool = False,
+        memory_format: MemoryFormat | None = None,
+    ) -> Tensor:
+        made = _empty(size, memory_format and strides_for(size, memory_format), dtype, device)
+        return finish(initialise(made), layout, requires_grad, pin_memory)
+
+    def like(
+        input: Tensor,
+        *,
+        dtype: DType | None = None,
+        layout: Layout | None = None,
+        device: Device | None = None,
+        requires_grad: bool = False,
+        pin_memory: bool = False,
+        memory_format: MemoryFormat | None = None,
+    ) -> Tensor:
+        made = _empty_like(
+            input, memory_format and strides_for(input.shape, memory_format), dtype, device
+        )
+        return finish(initialise(made), layout, requires_grad, pin_memory)
+
+    def new(
+        input: Tensor,
+        size: Sizes,
+        *,
+        dtype: DType | None = None,
+        layout: Layout | None = None,
+        device: Device | None = None,
+        requires_grad: bool = False,
+        pin_memory: bool = False,
+    ) -> Tensor:
+        made = _new_empty(input, size, None, dtype, device)
+        return finish(initialise(made), layout, requires_grad, pin_memory)
+
+    by_size.__doc__ = f"A tensor of {what}."
+    like.__doc__ = f"A tensor of {what}, by default with the shape, dtype and device of ``input``."
+    new.__doc__ = f"A tensor of {what}, by default with this tensor's dtype and device."
+    op(name=name)(by_size)
+    op(name=f"{name}_like")(like)
+    op(name=f"new_{name}", namespace=None, method=True)(new)
+
+
+@op(Family("allocate", 1), differentiable=0)
+def _new_empty(
+    input: Tensor, size: Ints, stride: Ints | None, dtype: DType | None, device: Device | None
+) -> Tensor:
+    """A primitive of its own, so that a transform can give it the input's batch dims."""
+
+
+declare_factories("empty", "unset values", lambda made: made)
+declare_factories("zeros", "zeros", lambda made: fill.inplace(made, 0))
+declare_factories("ones", "ones", lambda made: fill.inplace(made, 1))
+
+
+@op()
+def empty_strided(
+    size: Ints,
+    stride: Ints,
+    *,
+    dtype: DType | None = None,
+    layout: Layout | None = None,
+    device: Device | None = None,
+    requires_grad: bool = False,
+    pin_memory: bool = False,
+) -> Tensor:
+    """A tensor of unset values with the strides given."""
+    return finish(_empty(size, stride, dtype, device), layout, requires_grad, pin_memory)
+
+
+@op(namespace=None, method=True)
+def new_empty_strided(
+    input: Tensor,
+    size: Ints,
+    stride: Ints,
+    *,
+    dtype: DType | None = None,
+    layout: Layout | None = None,
+    device: Device | None = None,
+    requires_grad: bool = False,
+    pin_memory: bool = False,
+) -> Tensor:
+    """``empty_strided``, by default with this tensor's dtype and device."""
+    return finish(_new_empty(input, size, stride, dtype, device), layout, requires_grad, pin_memory)
+
+
+@op()
+def full(
+    size: Ints,
+    fill_value: Number,
+    *,
+    dtype: DType | None = None,
+    layout: Layout | None = None,
+    device: Device | None = None,
+    requires_grad: bool = False,
+    pin_memory: bool = False,
+) -> Tensor:
+    """A tensor in which every element is ``fill_value``."""
+    made = _empty(size, None, dtype or _C.result_dtype(fill_value), device)
+    return finish(fill.inplace(made, fill_value), layout, requires_grad, pin_memory)
+
+
+@op()
+def full_like(
+    input: Tensor,
+    fill_value: Number,
+    *,
+    dtype: DType | None = None,
+    layout: Layout | None = None,
+    device: Device | None = None,
+    requires_grad: bool = False,
+    pin_memory: bool = False,
+    memory_format: MemoryFormat | None = None,
+) -> Tensor:
+    """``full``, by default with the shape, dtype and device of ``input``."""
+    made = _empty_like(input, strides_for(input.shape, memory_format), dtype, device)
+    return finish(fill.inplace(made, fill_value), layout, requires_grad, pin_memory)
+
+
+@op(namespace=None, method=True)
+def new_full(
+    input: Tensor,
+    size: Ints,
+    fill_value: Number,
+    *,
+    dtype: DType | None = None,
+    layout: Layout | None = None,
+    device: Device | None = None,
+    requires_grad: bool = False,
+    pin_memory: bool = False,
+) -> Tensor:
+    """``full``, by default with this tensor's dtype and device."""
+    made = _new_empty(input, size, None, dtype, device)
+    return finish(fill.inplace(made, fill_value), layout, requires_grad, pin_memory)
+
+
+@op(overwrite, differentiable=0)
+def _arange(input: Tensor, start: Number, step: Number) -> Tensor: ...
+
+
+@op()
+def arange(
+    start: Number | None = None,
+    end: Number | None = None,
+    step: Number = 1,
+    *,
+    dtype: DType | None = None,
+    layout: Layout | None = None,
+    device: Device | None = None,
+    requires_grad: bool = False,
+    pin_memory: bool = False,
+) -> Tensor:
+    """``start``, ``start + step``, ... up to but not including ``end``. One argument is the end."""
+    if start is None and end is None:
+        raise TypeError("missing required argument 'end'")
+    start, end = (0, start) if end is None else (start or 0, end)
+    if (
+        not step
+        or not (math.isfinite(start) and math.isfinite(end))
+        or not (end - start) / step >= 0
+    ):
+        raise RuntimeError(f"cannot count from {start} to {end} in steps of {step}")
+    whole = all(isinstance(each, int) for each in (start, end, step))
+    if dtype is tp.int64 and not whole and int(step):
+        start, end, step, whole = int(start), int(end), int(step), True
+    count = -((start - end) // step) if whole else math.ceil(min((end - start) / step, 2.0**63))
+    made = _empty((count,), None, dtype or (tp.int64 if whole else None), device)
+    return finish(_arange.inplace(made, start, step), layout, requires_grad, pin_memory)
+
+
+@op()
+def eye(
+    n: int,
+    m: int | None = None,
+    *,
+    dtype: DType | None = None,
+    layout: Layout | None = None,
+    device: Device | None = None,
+    requires_grad: bool = False,
+    pin_memory: bool = False,
+) -> Tensor:
+    """An ``n`` by ``m`` matrix with ones on the diagonal and zeros elsewhere."""
+    made = _empty((n, n if m is None else m), None, dtype, device).zero_()
+    made.diagonal().fill_(1)
+    return finish(made, layout, requires_grad, pin_memory)
+
+
+def _triangle(input: Tensor, keep: Callable[[Any, Any], Tensor], diagonal: int) -> Tensor:
+    if input.ndim < 2:
+        raise RuntimeError(
+            f"the input must have at least 2 dimensions, but has shape {tuple(input.shape)}"
+        )
+    rows, columns = (arange(size, device=input.device) for size in input.shape[-2:])
+    return tp.where(keep(columns - diagonal, rows.unsqueeze(1)), input, False)
+
+
+@op(method=True, inplace=True)
+def tril(input: Tensor, diagonal: int = 0) -> Tensor:
+    """Each matrix with zeros above a diagonal."""
+    return _triangle(input, tp.le, diagonal)
+
+
+@op(method=True, inplace=True)
+def triu(input: Tensor, diagonal: int = 0) -> Tensor:
+    """Each matrix with zeros below a diagonal."""
+    return _triangle(input, tp.ge, diagonal)

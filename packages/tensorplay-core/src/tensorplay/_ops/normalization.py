@@ -1,0 +1,125 @@
+"""Layers that normalise."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import tensorplay as tp
+from tensorplay._C import Tensor
+from tensorplay._dtypes import arithmetic_dtype
+from tensorplay._families import shaped
+from tensorplay._ops._common import require_floating, widened
+from tensorplay._registry import op
+from tensorplay._types import Ints
+
+
+def _standardised(input: Tensor, dims: int, eps: float) -> tuple[Tensor, Tensor, Tensor]:
+    """The input with zero mean and unit variance over its last dims; the mean; 1 / deviation."""
+    axes = tuple(range(-dims, 0))
+    mean = widened(input).mean(axes, True)
+    centred = input - mean
+    rstd = (centred.square().mean(axes, True) + eps).rsqrt()
+    return centred * rstd, mean, rstd
+
+
+def _layer_norm_outputs(input: Tensor, weight: Any, bias: Any, dims: int, eps: float) -> list[Any]:
+    statistic = tuple(input.shape)[:-dims] + (1,) * dims, arithmetic_dtype(input.dtype)
+    return [input, statistic, statistic]
+
+
+@op(shaped(_layer_norm_outputs), differentiable=1)
+def _layer_norm(
+    input: Tensor, weight: Tensor | None, bias: Tensor | None, dims: int, eps: float
+) -> Any:
+    out, mean, rstd = _standardised(input, dims, eps)
+    out = out if weight is None else out * weight
+    return (out if bias is None else out + bias).to(input.dtype), mean, rstd
+
+
+def _layer_norm_gradients(
+    grad: Tensor,
+    input: Tensor,
+    weight: Any,
+    mean: Any,
+    rstd: Any,
+    dims: int,
+    eps: float,
+    needs: Any,
+) -> list[Any]:
+    affine = tuple(input.shape)[-dims:], input.dtype if weight is None else weight.dtype
+    return [
+        output if needed else None
+        for output, needed in zip((input, affine, affine), needs, strict=True)
+    ]
+
+
+@op(shaped(_layer_norm_gradients))
+def _layer_norm_backward(
+    grad: Tensor,
+    input: Tensor,
+    weight: Tensor | None,
+    mean: Tensor,
+    rstd: Tensor,
+    dims: int,
+    eps: float,
+    needs: Any,
+) -> Any:
+    # The statistics are computed again, so that second derivatives see how they vary.
+    unit, _, rstd = _standardised(input, dims, eps)
+    axes, shape = tuple(range(-dims, 0)), input.shape[-dims:]
+    scaled = widened(grad) if weight is None else widened(grad) * weight
+    through = rstd * (scaled - scaled.mean(axes, True) - unit * (scaled * unit).mean(axes, True))
+    return through, (grad * unit).sum_to_size(shape), grad.sum_to_size(shape)
+
+
+@_layer_norm.joint_vjp("input", "weight", "bias")
+def _(
+    grad: Tensor, input: Tensor, weight: Tensor | None, outs: Any, dims: int, eps: float, needs: Any
+) -> Any:
+    return _layer_norm_backward(grad, input, weight, outs[1], outs[2], dims, eps, needs)
+
+
+def _check_trailing(input: Tensor, shape: Ints, *parameters: Tensor | None) -> None:
+    require_floating(input)
+    if not shape or tuple(input.shape)[-len(shape) :] != shape:
+        raise RuntimeError(
+            f"normalized_shape {shape} must be the last dims of the input, which has shape {tuple(input.shape)}"
+        )
+    for parameter in parameters:
+        if parameter is None:
+            continue
+        if parameter.shape != shape:
+            raise RuntimeError(
+                f"expected a weight and bias of shape {shape}, but got {tuple(parameter.shape)}"
+            )
+        if parameter.dtype is not input.dtype and parameter.dtype is not arithmetic_dtype(
+            input.dtype
+        ):
+            raise RuntimeError(
+                f"a parameter of dtype {parameter.dtype} does not suit an input of dtype {input.dtype}"
+            )
+
+
+@op(namespace="nn.functional")
+def layer_norm(
+    input: Tensor,
+    normalized_shape: Ints,
+    weight: Tensor | None = None,
+    bias: Tensor | None = None,
+    eps: float = 1e-5,
+) -> Tensor:
+    """Standardise over the last dims, then scale and shift."""
+    _check_trailing(input, normalized_shape, weight, bias)
+    return _layer_norm(input, weight, bias, len(normalized_shape), eps)[0]
+
+
+@op(aliases=["nn.functional.rms_norm"])
+def rms_norm(
+    input: Tensor, normalized_shape: Ints, weight: Tensor | None = None, eps: float | None = None
+) -> Tensor:
+    """Divide by the root mean square over the last dims, then scale."""
+    _check_trailing(input, normalized_shape, weight)
+    wide = widened(input)
+    power = wide.square().mean(tuple(range(-len(normalized_shape), 0)), True)
+    out = wide * (power + (tp.finfo(wide.dtype).eps if eps is None else eps)).rsqrt()
+    return (out if weight is None else out * weight).to(input.dtype)

@@ -1,0 +1,81 @@
+"""``UntypedStorage``: a block of bytes on a device."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from tensorplay import _C, _dtypes
+from tensorplay._C import Tensor, UntypedStorage
+from tensorplay._registry import extends
+
+
+def as_bytes(storage: UntypedStorage) -> Tensor:
+    return _C.from_storage(storage, _dtypes.uint8, 0, (storage.nbytes(),), (1,))
+
+
+def _restore(data: bytes, device: Any) -> UntypedStorage:
+    return UntypedStorage(len(data), device=device).copy_(UntypedStorage._borrow(data))
+
+
+@extends(UntypedStorage)
+class _StorageMethods:
+    """The bytes that a tensor and its views share."""
+
+    def size(self: Any) -> int:
+        return self.nbytes()
+
+    __len__ = size
+
+    def element_size(self) -> int:
+        return 1
+
+    def data_ptr(self: Any) -> int:
+        """The address of the first byte. For memory that a plugin holds, the handle's identity."""
+        return self._address if self.handle is None else id(self.handle)
+
+    def resizable(self: Any) -> bool:
+        return not self._exported and self._lender is None
+
+    def resize_(self: Any, size: int) -> UntypedStorage:
+        """Change the size in bytes, keeping as many of them as fit."""
+        if size == self.nbytes():
+            return self
+        if not self.resizable():
+            raise RuntimeError(
+                "Trying to resize storage that is not resizable: its memory is shared with an array"
+            )
+        fresh, kept = UntypedStorage(size, device=self.device), min(size, self.nbytes())
+        as_bytes(fresh)[:kept].copy_(as_bytes(self)[:kept])
+        self._swap(fresh)
+        return self
+
+    def copy_(self: Any, source: UntypedStorage, non_blocking: bool = False) -> UntypedStorage:
+        if source.nbytes() != self.nbytes():
+            raise RuntimeError(
+                f"cannot copy {source.nbytes()} bytes into a storage of {self.nbytes()}"
+            )
+        as_bytes(self).copy_(as_bytes(source), non_blocking)
+        return self
+
+    def clone(self: Any) -> UntypedStorage:
+        return UntypedStorage(self.nbytes(), device=self.device).copy_(self)
+
+    def tolist(self: Any) -> list[int]:
+        return as_bytes(self).tolist()
+
+    def __deepcopy__(self: Any, memo: dict[int, Any]) -> UntypedStorage:
+        return self.clone()
+
+    def __reduce__(self: Any) -> tuple[Any, ...]:
+        if self.device._backend.memory == "none":
+            return _without_data, (self.nbytes(), self.device)
+        data = bytearray(self.nbytes())
+        UntypedStorage._borrow(data).copy_(self)
+        return _restore, (data, self.device)
+
+    def __repr__(self: Any) -> str:
+        return f"<tensorplay.UntypedStorage of {self.nbytes()} bytes on {self.device}>"
+
+
+def _without_data(size: int, device: Any) -> UntypedStorage:
+    return UntypedStorage(size, device=device)

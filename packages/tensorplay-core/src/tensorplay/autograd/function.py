@@ -1,0 +1,194 @@
+"""Ops with a hand-written backward pass."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import tensorplay as tp
+from tensorplay import _C
+from tensorplay._C import Node, Tensor
+from tensorplay.autograd.grad_mode import is_grad_enabled, no_grad
+
+
+class FunctionCtx(Node):
+    """What ``forward`` leaves for ``backward``. It is also the outputs' ``grad_fn``."""
+
+    needs_input_grad: tuple[bool, ...] = ()
+    _function: type[Function]
+    _to_save: tuple[Tensor | None, ...] = ()
+    _dirty: tuple[Tensor, ...] = ()
+    _constant: tuple[Tensor, ...] = ()
+    _materialize = True
+
+    def save_for_backward(self, *tensors: Tensor | None) -> None:
+        """Keep tensors for ``saved_tensors``, checking later that nothing has overwritten them."""
+        for position, tensor in enumerate(tensors):
+            if tensor is not None and not isinstance(tensor, Tensor):
+                raise TypeError(
+                    f"save_for_backward can only save tensors, but argument {position} is a "
+                    f"{type(tensor).__name__}; store it as an attribute of ctx"
+                )
+        self._to_save = tensors
+
+    @property
+    def saved_tensors(self) -> tuple[Any, ...]:
+        return self._unpack()
+
+    def mark_dirty(self, *args: Tensor) -> None:
+        """Declare the inputs that ``forward`` changed in place. It must return them."""
+        self._dirty = args
+
+    def mark_non_differentiable(self, *args: Tensor) -> None:
+        """Declare outputs that have no gradient."""
+        self._constant = args
+
+    def set_materialize_grads(self, value: bool) -> None:
+        """Choose whether ``backward`` gets zeros, or None, for an output that had no gradient."""
+        self._materialize = value
+
+    def apply(self, *grads: Tensor | None) -> tuple[Any, ...]:
+        if self._materialize:
+            grads = tuple(
+                tp.zeros(output[0], dtype=output[1], device=output[2])
+                if grad is None and output
+                else grad
+                for grad, output in zip(grads, self._stand_ins, strict=True)
+            )
+        answer = self._function.backward(self, *grads)
+        results = tuple(answer) if isinstance(answer, tuple | list) else (answer,)
+        count = len(self.needs_input_grad)
+        if all(extra is None for extra in results[count:]):
+            results = results[:count]
+        for position in self._non_tensors:
+            if position < len(results) and results[position] is not None:
+                raise RuntimeError(
+                    f"{self.name()} returned a gradient at position {position}, "
+                    "but that argument of forward was not a tensor"
+                )
+        return results
+
+    def _join_graph(self, args: tuple[Any, ...], outputs: tuple[Any, ...]) -> tuple[Any, ...]:
+        if not all(_among(tensor, outputs) for tensor in self._dirty):
+            raise RuntimeError(f"{self.name()}: every tensor marked as dirty must be returned")
+        for tensor in self._dirty:
+            _C.advance_version(tensor)
+        results: list[Any] = []
+        for output in outputs:
+            is_plain = isinstance(output, Tensor) and not _among(output, self._dirty)
+            results.append(_own_output(output, (*args, *results)) if is_plain else output)
+        self._stand_ins = [
+            (output.shape, output.dtype, output.device) if isinstance(output, Tensor) else None
+            for output in outputs
+        ]
+        self._non_tensors = [at for at, arg in enumerate(args) if not isinstance(arg, Tensor)]
+        pairs = zip(outputs, results, strict=True)
+        self._adopt(
+            [None if _among(old, self._constant) else new for old, new in pairs], self._dirty
+        )
+        self._save(self._to_save)
+        # Outputs refer to this node, so it must not go on referring to them.
+        self._to_save = self._dirty = self._constant = ()
+        return tuple(results)
+
+
+def _among(value: Any, items: tuple[Any, ...]) -> bool:
+    return any(value is item for item in items)
+
+
+def _own_output(output: Tensor, taken: tuple[Any, ...]) -> Tensor:
+    """The output as a tensor that can be given a new history without harm to another."""
+    if output.requires_grad or _among(output, taken):
+        with no_grad():
+            return output.view_as(output)
+    roots = tuple(
+        item if item._base is None else item._base for item in taken if isinstance(item, Tensor)
+    )
+    if not _among(output._base, roots):
+        _C.cut_from_base(output)
+    return output
+
+
+class Function:
+    """Subclass this with static ``forward(ctx, ...)`` and ``backward(ctx, ...)``; call ``apply``.
+
+    A subclass that defines ``setup_context(ctx, inputs, output)`` has a ``forward`` without ``ctx``.
+    """
+
+    _context_class: type[FunctionCtx]
+
+    def __init_subclass__(cls, **kwargs: Any) -> None:
+        super().__init_subclass__(**kwargs)
+        cls._context_class = type(f"{cls.__name__}Backward", (FunctionCtx,), {"_function": cls})
+
+    @staticmethod
+    def forward(*args: Any, **kwargs: Any) -> Any:
+        raise NotImplementedError("a subclass of Function must define forward()")
+
+    @staticmethod
+    def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Any) -> Any:
+        """Save what ``backward`` needs."""
+
+    @staticmethod
+    def backward(ctx: Any, *grad_outputs: Any) -> Any:
+        raise NotImplementedError(
+            f"{ctx._function.__name__} must define backward() to be differentiated"
+        )
+
+    @classmethod
+    def apply(cls, *args: Any, **kwargs: Any) -> Any:
+        """Run ``forward`` without recording, and record this function in its place."""
+        separate_setup = cls.setup_context is not Function.setup_context
+        if kwargs or separate_setup:
+            args = _positional(cls.forward, args, kwargs, takes_context=not separate_setup)
+        ctx = cls._context_class()
+        ctx.needs_input_grad = ctx._connect(args)
+        with no_grad():
+            output = cls.forward(*args) if separate_setup else cls.forward(ctx, *args)
+            cls.setup_context(ctx, args, output)
+        if not (is_grad_enabled() and any(ctx.needs_input_grad)):
+            return output
+        if not isinstance(output, tuple):
+            return ctx._join_graph(args, (output,))[0]
+        results = ctx._join_graph(args, output)
+        return getattr(type(output), "_make", tuple)(results)
+
+
+def _positional(
+    forward: Any, args: tuple[Any, ...], kwargs: dict[str, Any], takes_context: bool
+) -> tuple[Any, ...]:
+    import inspect
+
+    context = (None,) * takes_context
+    bound = inspect.signature(forward).bind(*context, *args, **kwargs)
+    bound.apply_defaults()
+    if bound.kwargs:
+        raise TypeError(f"apply() cannot pass keyword-only arguments: {', '.join(bound.kwargs)}")
+    return bound.args[len(context) :]
+
+
+class _OnceDifferentiable(Function):
+    @staticmethod
+    def forward(ctx: Any, count: int, *values: Any) -> Any:
+        return values[:count]
+
+    @staticmethod
+    def backward(ctx: Any, *grads: Any) -> Any:
+        raise RuntimeError("trying to differentiate twice a function marked @once_differentiable")
+
+
+def once_differentiable(fn: Callable[..., Any]) -> Callable[..., Any]:
+    """Mark a ``backward`` that cannot itself be differentiated, so that trying to is an error."""
+
+    @functools.wraps(fn)
+    def wrapper(ctx: Any, *grads: Any) -> Any:
+        with no_grad():
+            answer = fn(ctx, *grads)
+        if not is_grad_enabled():
+            return answer
+        results = answer if isinstance(answer, tuple) else (answer,)
+        inputs = (*grads, *ctx.saved_tensors)
+        return _OnceDifferentiable.apply(len(results), *results, *inputs)
+
+    return wrapper

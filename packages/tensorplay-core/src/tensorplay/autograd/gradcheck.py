@@ -1,0 +1,132 @@
+"""Checking gradients against finite differences."""
+
+from __future__ import annotations
+
+import warnings
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import tensorplay as tp
+from tensorplay._C import Tensor
+from tensorplay.autograd._engine import grad
+
+
+class GradcheckError(RuntimeError):
+    """An analytical gradient differs from the numerical one."""
+
+
+def _as_tuple(value: Any) -> tuple[Any, ...]:
+    return tuple(value) if isinstance(value, tuple | list) else (value,)
+
+
+def _inexact(values: Any) -> list[Tensor]:
+    tensors = (value for value in _as_tuple(values) if isinstance(value, Tensor))
+    return [tensor for tensor in tensors if tensor.is_floating_point() or tensor.is_complex()]
+
+
+def _as_reals(tensors: Sequence[Tensor]) -> Tensor:
+    """All elements as one real vector: a complex number counts as its two parts."""
+    parts = [tp.view_as_real(each) if each.is_complex() else each for each in tensors]
+    return tp.cat([part.reshape(-1).double() for part in parts] or [tp.zeros(0)])
+
+
+def _like(tensors: Sequence[Tensor], reals: Tensor) -> Iterator[Tensor]:
+    """The inverse of ``_as_reals``."""
+    sizes = [each.numel() * (1 + each.is_complex()) for each in tensors]
+    for model, part in zip(tensors, reals.split(sizes), strict=True):
+        values = tp.view_as_complex(part.view(-1, 2).clone()) if model.is_complex() else part
+        yield values.view(model.shape).to(model.device, model.dtype)
+
+
+def _directions(size: int, fast: bool) -> Tensor:
+    """Rows to probe along: every axis, or one random unit vector."""
+    if not fast:
+        return tp.eye(size, dtype=tp.float64)
+    row = tp.rand(1, size, dtype=tp.float64, generator=tp.Generator().manual_seed(size)) - 0.3
+    return row / (row * row).sum().sqrt()
+
+
+def gradcheck(
+    func: Callable[..., Any],
+    inputs: Any,
+    *,
+    eps: float = 1e-6,
+    atol: float = 1e-5,
+    rtol: float = 1e-3,
+    raise_exception: bool = True,
+    fast_mode: bool = False,
+) -> bool:
+    """Compare the Jacobian from autograd with one from central differences.
+
+    Use double precision. ``fast_mode`` checks one random projection per input, not every entry.
+    """
+    args = _as_tuple(inputs)
+    leaves = [arg for arg in _inexact(args) if arg.requires_grad]
+    if not leaves:
+        raise ValueError("gradcheck expects at least one input tensor to require gradient")
+    if any(leaf.dtype not in (tp.float64, tp.complex128) for leaf in leaves):
+        warnings.warn("gradcheck is likely to fail on inputs below double precision", stacklevel=2)
+    for number, leaf in enumerate(leaves):
+        outputs = _inexact(func(*args))
+        rows = _directions(len(_as_reals(outputs)), fast_mode)
+        columns = _directions(len(_as_reals([leaf])), fast_mode)
+        if not rows.numel() or not columns.numel():
+            continue
+        analytical = tp.stack([_pull_back(outputs, row, leaf) for row in rows]).cpu() @ columns.T
+        slopes = [_slope(func, args, leaf, column, eps) for column in columns]
+        numerical = rows @ tp.stack(slopes, 1).cpu()
+        if not tp.allclose(analytical, numerical, rtol, atol):
+            if not raise_exception:
+                return False
+            raise GradcheckError(
+                f"Jacobian mismatch for differentiable input {number}:\n"
+                f"numerical: {numerical}\nanalytical: {analytical}"
+            )
+    return True
+
+
+def _pull_back(outputs: list[Tensor], row: Tensor, leaf: Tensor) -> Tensor:
+    pairs = [
+        pair for pair in zip(outputs, _like(outputs, row), strict=True) if pair[0].requires_grad
+    ]
+    if not pairs:
+        return _as_reals([tp.zeros_like(leaf)])
+    tensors, seeds = zip(*pairs, strict=True)
+    return _as_reals(grad(tensors, leaf, seeds, retain_graph=True, materialize_grads=True))
+
+
+def _slope(
+    func: Callable[..., Any], args: tuple[Any, ...], leaf: Tensor, column: Tensor, eps: float
+) -> Tensor:
+    # The leaf itself is moved, since the function may reach it other than through its arguments.
+    original, (step,) = leaf.detach().clone(), _like([leaf], column * eps)
+    values = []
+    try:
+        for sign in (1, -1):
+            leaf.data.copy_(original + sign * step)
+            values.append(_as_reals([output.detach() for output in _inexact(func(*args))]))
+    finally:
+        leaf.data.copy_(original)
+    return (values[0] - values[1]) / (2 * eps)
+
+
+def gradgradcheck(
+    func: Callable[..., Any], inputs: Any, grad_outputs: Any = None, **options: Any
+) -> bool:
+    """``gradcheck`` applied to the gradient of ``func``, which checks second derivatives."""
+    args = _as_tuple(inputs)
+
+    def differentiable(values: tuple[Any, ...]) -> list[Tensor]:
+        return [value for value in _inexact(values) if value.requires_grad]
+
+    if grad_outputs is None:
+        outputs = differentiable(func(*args))
+        reals = _directions(len(_as_reals(outputs)), fast=True)[0]
+        grad_outputs = [seed.clone().requires_grad_() for seed in _like(outputs, reals)]
+
+    def gradients(*values: Any) -> tuple[Any, ...]:
+        given, seeds = values[: len(args)], values[len(args) :]
+        outputs = differentiable(func(*given))
+        return grad(outputs, differentiable(given), seeds, create_graph=True, allow_unused=True)
+
+    return gradcheck(gradients, (*args, *_as_tuple(grad_outputs)), **options)

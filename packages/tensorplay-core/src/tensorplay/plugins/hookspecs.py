@@ -1,0 +1,35 @@
+"""The hooks that a plugin can implement.
+
+A plugin is a module or object with ``@hookimpl`` functions, named by an entry point in the group
+``tensorplay`` or passed to ``tensorplay.plugins.register``. Each hook is called once, when the
+plugin registers, so plugins cost nothing per op.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping
+from typing import TYPE_CHECKING, Any
+
+import pluggy
+
+if TYPE_CHECKING:
+    from tensorplay.plugins._backend import Backend
+
+hookspec = pluggy.HookspecMarker("tensorplay")
+hookimpl = pluggy.HookimplMarker("tensorplay")
+
+
+@hookspec
+def tensorplay_backends() -> Iterable[Backend]:
+    """Return one ``Backend`` for each type of device that the plugin adds."""
+
+
+@hookspec
+def tensorplay_kernels() -> Mapping[str, Mapping[str, Any]]:
+    """Return kernels as ``{device type: {op name: kernel}}``, for new or existing devices.
+
+    A kernel is called with the op's outputs, already allocated, and then one value for each of its
+    parameters. It fills the outputs, or returns ``NotImplemented`` to decline. The kernel
+    registered last is asked first. If all decline, the op's decomposition runs, and failing that
+    the op runs on the CPU.
+    """

@@ -1,0 +1,119 @@
+"""Random number generators."""
+
+from __future__ import annotations
+
+import operator
+import os
+import sys
+from typing import Any
+
+from tensorplay import _C, _devices, _state
+from tensorplay._C import Tensor
+from tensorplay._families import no_result
+from tensorplay._registry import op
+from tensorplay._storage import as_bytes
+from tensorplay._types import HostTensor
+
+__all__ = ["get_rng_state", "initial_seed", "manual_seed", "seed", "set_rng_state"]
+
+_STATE_BYTES = 5056
+_UNSEEDED = 67280421310721  # what a new generator starts from in PyTorch
+
+
+@op(no_result)
+def _seed(state: HostTensor, seed: int) -> None:
+    """Put a generator's state at the start of the seed's sequence."""
+
+
+class Generator:
+    """A Mersenne Twister that gives the numbers, and has the state, of PyTorch's CPU generator."""
+
+    __module__ = "tensorplay"
+
+    def __init__(self, device: _devices.device | str = "cpu") -> None:
+        self.device = _devices.resolve(device)
+        self._state = as_bytes(_C.UntypedStorage(_STATE_BYTES, device=_devices.HOST))
+        self.manual_seed(_UNSEEDED)
+
+    def manual_seed(self, seed: int) -> Generator:
+        """Restart from a seed. A negative one counts down from 2**64."""
+        seed = operator.index(seed)
+        if not -(2**63) <= seed < 2**64:
+            raise ValueError(f"a seed must fit in 64 bits, but got {seed}")
+        with _state.setting(_state.HANDLER, None):
+            _seed(self._state, seed % 2**64)
+        return self
+
+    def seed(self) -> int:
+        """Restart from a seed that the operating system picks, and return it."""
+        return self.manual_seed(int.from_bytes(os.urandom(8))).initial_seed()
+
+    def initial_seed(self) -> int:
+        """The seed it last started from."""
+        return int.from_bytes(self._bytes()[:8], sys.byteorder)
+
+    def get_state(self) -> Tensor:
+        """A copy of the state, as a uint8 tensor."""
+        return self._state.clone()
+
+    def set_state(self, new_state: Tensor) -> Generator:
+        """Continue from a state that ``get_state`` gave."""
+        if not isinstance(new_state, Tensor) or new_state.dtype is not self._state.dtype:
+            raise TypeError("a generator's state must be a uint8 tensor")
+        if new_state.shape != self._state.shape:
+            raise RuntimeError(
+                f"a generator's state has {_STATE_BYTES} bytes, not {new_state.numel()}"
+            )
+        self._bytes()[:] = bytes(new_state.tolist())
+        return self
+
+    def _bytes(self) -> memoryview:
+        return memoryview(self._state.untyped_storage())
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Generator, (self.device,), self.get_state()
+
+    __setstate__ = set_state
+
+
+default_generator: Generator
+
+
+def _create_default_generator() -> Generator:
+    global default_generator
+    default_generator = Generator()
+    default_generator.seed()
+    return default_generator
+
+
+def _state_of(generator: Generator | None) -> Tensor:
+    if generator is None:
+        return default_generator._state
+    if not isinstance(generator, Generator):
+        raise TypeError(f"argument 'generator' must be a Generator, not {type(generator).__name__}")
+    return generator._state
+
+
+def manual_seed(seed: Any) -> Generator:
+    """Seed the default generator, and return it."""
+    return default_generator.manual_seed(int(seed))
+
+
+def seed() -> int:
+    """Seed the default generator from the operating system, and return the seed."""
+    return default_generator.seed()
+
+
+def initial_seed() -> int:
+    """The seed that the default generator last started from."""
+    return default_generator.initial_seed()
+
+
+def get_rng_state() -> Tensor:
+    """A copy of the default generator's state."""
+    return default_generator.get_state()
+
+
+def set_rng_state(new_state: Tensor) -> None:
+    """Continue the default generator from a state that ``get_rng_state`` gave."""
+    default_generator.set_state(new_state)

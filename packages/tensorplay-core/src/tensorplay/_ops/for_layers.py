@@ -1,0 +1,37 @@
+"""`Tensor.type`, and the class names by which older programs state a dtype and a device."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from tensorplay import _dtypes
+from tensorplay._C import Tensor
+from tensorplay._registry import tensor_method
+
+_OLD_WORDS = {
+    **{"uint8": "Byte", "int8": "Char", "int16": "Short", "int32": "Int", "int64": "Long"},
+    **{"float16": "Half", "bfloat16": "BFloat16", "float32": "Float", "float64": "Double"},
+    **{"complex64": "ComplexFloat", "complex128": "ComplexDouble"},
+    **{"uint16": "UInt16", "uint32": "UInt32", "uint64": "UInt64"},
+}
+
+
+def _class_name(dtype_name: str) -> str:
+    return f"{_OLD_WORDS.get(dtype_name, dtype_name.capitalize())}Tensor"
+
+
+@tensor_method
+def type(self: Tensor, dtype: Any = None, non_blocking: bool = False) -> Any:
+    """A name such as ``tensorplay.FloatTensor``; given one, or a dtype, this tensor converted."""
+    if dtype is None:
+        place = "" if self.is_cpu else f"{self.device.type}."
+        return f"tensorplay.{place}{_class_name(self.dtype._name)}"
+    if not isinstance(dtype, str):
+        return self.to(dtype=dtype, non_blocking=non_blocking)
+    package, _, rest = dtype.partition(".")
+    place, _, name = rest.rpartition(".")
+    found = [each for each in _dtypes.BY_NAME.values() if _class_name(each._name) == name]
+    if package not in ("tensorplay", "torch") or not found:
+        raise ValueError(f"type(): invalid type {dtype!r}; expected one like {type(self)!r}")
+    device = self.device if place == self.device.type else place or "cpu"
+    return self.to(device, found[0], non_blocking)

@@ -1,0 +1,17 @@
+"""Neural networks: modules, parameters, initializers, and the functions behind the layers."""
+
+from tensorplay.nn import functional, init, modules, parameter, utils
+from tensorplay.nn.modules import *  # noqa: F403
+from tensorplay.nn.parameter import Buffer, Parameter, UninitializedBuffer, UninitializedParameter
+
+__all__ = [
+    "Buffer",
+    "Parameter",
+    "UninitializedBuffer",
+    "UninitializedParameter",
+    "functional",
+    "init",
+    "parameter",
+    "utils",
+]
+__all__ += modules.__all__

@@ -1,4 +1,4 @@
-"""Writes the type stubs of the ops, from the registry. With --check, says whether they are fresh."""
+"""Writes the type stubs of the ops, from the registry. --check says whether they are fresh."""
 
 import ast
 import inspect

@@ -68,7 +68,7 @@ class NativeCall {
       value.kind = Is::Number, value.scalar = to_number(object);
     } else if (Tensor* tensor = as<Tensor>(object)) {
       value.kind = Is::Tensor, describe(value.view, *tensor);
-    } else if (kind == Kind::Ints || kind == Kind::Sizes) {
+    } else if (kind >= Kind::Int && kind <= Kind::Sizes) {
       const Shape& ints = first_ints_ ? more_ints_.emplace_front(to_shape(object))
                                       : first_ints_.emplace(to_shape(object));
       value.kind = Is::Ints, value.int_list = {ints.data(), ints.size()};

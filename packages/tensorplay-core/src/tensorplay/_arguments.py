@@ -12,6 +12,7 @@ from tensorplay import _C, _dtypes
 from tensorplay._C import Op, Tensor
 from tensorplay._registry import KINDS
 
+NUMBER_TYPES: tuple[Any, ...] = (bool, int, float, complex)
 _EXPECTED = {
     "Operand": "a Tensor or a number",
     "Tensors": "a tuple of Tensors",
@@ -37,7 +38,7 @@ def _as_number(value: Any) -> Any:
         return value.item() if usable else None
     if is_numpy(value, "generic"):
         return value.item()
-    return next((kind(value) for kind in (int, float, complex) if isinstance(value, kind)), None)
+    return next((kind(value) for kind in NUMBER_TYPES if isinstance(value, kind)), None)
 
 
 def _as_int(value: Any) -> int | None:

@@ -8,7 +8,7 @@ from typing import Any
 
 import tensorplay as tp
 from tensorplay import _C, _devices, _dtypes, _state
-from tensorplay._arguments import is_numpy
+from tensorplay._arguments import NUMBER_TYPES, is_numpy
 from tensorplay._C import Tensor
 from tensorplay._registry import op
 from tensorplay._size import Size
@@ -24,7 +24,7 @@ def _plain(data: Any, dtypes: set[DType], depth: int = 0) -> Any:
     if isinstance(data, Tensor):
         dtypes.add(data.dtype)
         return data.item() if data.numel() == 1 and depth and not data.ndim else data.tolist()
-    for kind in (bool, int, float, complex):
+    for kind in NUMBER_TYPES:
         if isinstance(data, kind):
             dtypes.add(_C.result_dtype(kind(data)))
             return kind(data)
@@ -82,7 +82,7 @@ def tensor(
     requires_grad: bool = False,
     pin_memory: bool = False,
 ) -> Tensor:
-    """A new leaf tensor with a copy of the data: numbers, nested sequences, an array or a tensor."""
+    """A new leaf with a copy of the data: numbers, nested sequences, an array or a tensor."""
     made = _build(data.detach() if isinstance(data, Tensor) else data, dtype, device, copy=True)
     return (made.pin_memory() if pin_memory else made).requires_grad_(requires_grad)
 

@@ -78,7 +78,7 @@ def _parse(name: object, index: int | None) -> tuple[str, int | None]:
         accelerators = [key for key, backend in backends.items() if backend.memory == "device"]
         if not accelerators:
             raise RuntimeError(f"device index {name} needs an accelerator, and none is installed")
-        name, index = accelerators[0], name
+        return _parse(accelerators[0], name)
     if not isinstance(name, str) or not (index is None or type(index) is int):
         raise TypeError(f"expected a device, a device's name or an index, but got {name!r}")
     kind, colon, digits = name.partition(":")

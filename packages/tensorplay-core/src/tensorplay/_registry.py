@@ -170,7 +170,7 @@ def _describe_parameters(function: Any, mutates: Sequence[str]) -> Iterator[tupl
     for name in (*names[:count], *rest, *names[count:end]):
         kind, optional = _kind_of("*" if name in rest else function.__annotations__[name])
         default = (defaults[name],) if name in defaults else ()
-        yield name, kind, optional, name in mutates, *default
+        yield name, kind, optional or defaults.get(name, 0) is None, name in mutates, *default
 
 
 def _result_type(name: str, fields: Sequence[str]) -> type:

@@ -11,6 +11,8 @@ from tensorplay._registry import export
 
 __all__ = ["TorchFunctionMode", "handle_torch_function", "has_torch_function", "is_tensor_like"]
 
+_OFF = _C._disabled_torch_function_impl
+
 
 class TorchFunctionMode:
     """Inside its ``with`` block, every op goes to this object's ``__torch_function__``."""
@@ -38,9 +40,8 @@ def _overriders(values: Iterable[Any], depth: int = 0) -> Iterator[Any]:
         kind = type(value)
         if kind in (tuple, list):
             yield from _overriders(value, depth + 1) if depth < 2 else ()
-        elif kind is not Tensor and is_tensor_like(value):
-            if kind.__torch_function__ is not _C._disabled_torch_function_impl:
-                yield value
+        elif kind is not Tensor and getattr(kind, "__torch_function__", _OFF) is not _OFF:
+            yield value
 
 
 def has_torch_function(relevant_args: Iterable[Any]) -> bool:

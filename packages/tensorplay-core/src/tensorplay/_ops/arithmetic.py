@@ -156,7 +156,7 @@ def abs(input: Tensor) -> Tensor:
     """The magnitude of each element."""
 
 
-abs.vjp(input=lambda grad, input: grad * sgn(input))
+abs.vjp(input=lambda grad, input: grad * input.sgn())
 
 
 @op(pointwise(), method=True, inplace=True)

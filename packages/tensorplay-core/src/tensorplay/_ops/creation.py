@@ -31,9 +31,7 @@ def _empty_like(
 def finish(made: Tensor, layout: Layout | None, requires_grad: bool, pin_memory: bool) -> Tensor:
     """Apply the keywords that every factory takes."""
     if layout is not None and layout is not _layouts.strided:
-        if not isinstance(layout, _layouts.layout):
-            raise TypeError(f"argument 'layout' must be a layout, not {type(layout).__name__}")
-        made = made.to_sparse(layout=layout)
+        raise TypeError(f"argument 'layout' must be tensorplay.strided, not {layout!r}")
     if pin_memory:
         made = made.pin_memory()
     if requires_grad:
@@ -198,8 +196,8 @@ def _arange(input: Tensor, start: Number, step: Number) -> Tensor: ...
 
 @op()
 def arange(
-    start: Number | None = None,
-    end: Number | None = None,
+    start: Number = None,
+    end: Number = None,
     step: Number = 1,
     *,
     dtype: DType | None = None,

@@ -9,7 +9,7 @@ from tensorplay._registry import op
 
 @op(namespace="nn.functional")
 def dropout(input: Tensor, p: float = 0.5, training: bool = True, inplace: bool = False) -> Tensor:
-    """In training, zero each element with probability ``p`` and scale the rest by ``1 / (1 - p)``."""
+    """In training, zero each element with probability ``p``, and divide the rest by ``1 - p``."""
     if not 0 <= p <= 1:
         raise ValueError(f"dropout probability has to be between 0 and 1, but got {p}")
     if not training or not p or not input.numel():

@@ -50,7 +50,7 @@ def sin(input: Tensor) -> Tensor:
     """The sine of each element."""
 
 
-sin.vjp(input=lambda grad, input: grad * conjugate(cos(input)))
+sin.vjp(input=lambda grad, input: grad * conjugate(input.cos()))
 
 
 @op(_floating, method=True, inplace=True)

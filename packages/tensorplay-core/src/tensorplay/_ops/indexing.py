@@ -82,7 +82,7 @@ def _at_least_1d(tensor: Tensor) -> Tensor:
 
 @op(method=True, inplace=True, prepares=_index_put)
 def index_add(input: Tensor, dim: int, index: Tensor, source: Tensor, *, alpha: Number = 1) -> Any:
-    """Add ``alpha`` times each slice of ``source`` at the position along a dim that ``index`` gives."""
+    """Add ``alpha`` times each slice of ``source`` along a dim, where ``index`` says."""
     dim, index = wrap_dim(dim, input.shape), _index_vector(index)
     require_same_dtype(input, source)
     if _at_least_1d(source).shape != with_size(input.shape or (1,), dim, len(index)):

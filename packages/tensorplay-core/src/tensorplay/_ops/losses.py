@@ -44,7 +44,8 @@ def _regression(
 ) -> Tensor:
     if input.shape != target.shape:
         warnings.warn(
-            f"the target's shape {tuple(target.shape)} differs from the input's {tuple(input.shape)}, so they broadcast",
+            f"the target's shape {tuple(target.shape)} differs from the input's "
+            f"{tuple(input.shape)}, so they broadcast",
             stacklevel=3,
         )
     if weight is not None and weight.shape != input.shape:
@@ -137,7 +138,8 @@ def _check_classes(input: Tensor, weight: Tensor | None) -> int:
     dim = 1 if input.ndim > 1 else 0
     if weight is not None and weight.shape != (input.size(dim),):
         raise RuntimeError(
-            f"weight must have one entry for each of {input.size(dim)} classes, but has shape {tuple(weight.shape)}"
+            f"weight must have one entry for each of {input.size(dim)} classes, "
+            f"but has shape {tuple(weight.shape)}"
         )
     return dim
 

@@ -83,7 +83,8 @@ def _check_trailing(input: Tensor, shape: Ints, *parameters: Tensor | None) -> N
     require_floating(input)
     if not shape or tuple(input.shape)[-len(shape) :] != shape:
         raise RuntimeError(
-            f"normalized_shape {shape} must be the last dims of the input, which has shape {tuple(input.shape)}"
+            f"normalized_shape {shape} must be the last dims of the input, "
+            f"which has shape {tuple(input.shape)}"
         )
     for parameter in parameters:
         if parameter is None:
@@ -95,9 +96,7 @@ def _check_trailing(input: Tensor, shape: Ints, *parameters: Tensor | None) -> N
         if parameter.dtype is not input.dtype and parameter.dtype is not arithmetic_dtype(
             input.dtype
         ):
-            raise RuntimeError(
-                f"a parameter of dtype {parameter.dtype} does not suit an input of dtype {input.dtype}"
-            )
+            raise RuntimeError(f"a {parameter.dtype} parameter does not suit a {input.dtype} input")
 
 
 @op(namespace="nn.functional")

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 
+import tensorplay as tp
 from tensorplay._C import Tensor
 from tensorplay._families import Family
 from tensorplay._ops._common import conjugate
@@ -72,7 +73,8 @@ def matmul(input: Tensor, other: Tensor) -> Tensor:
     """The matrix product. Leading dims broadcast, and a vector acts as a row or a column."""
     if not input.ndim or not other.ndim:
         raise RuntimeError(
-            f"both arguments must be at least 1D, but have shapes {tuple(input.shape)} and {tuple(other.shape)}"
+            f"both arguments must be at least 1D, "
+            f"but have shapes {tuple(input.shape)} and {tuple(other.shape)}"
         )
     if other.ndim == 1:
         return matmul(input, other.unsqueeze(1)).squeeze(-1)
@@ -102,7 +104,7 @@ def bmm(input: Tensor, mat2: Tensor) -> Tensor:
     require_ranks((input, 3), (mat2, 3))
     if input.size(0) != mat2.size(0):
         raise RuntimeError(
-            f"the batches must be equally long, but have {input.size(0)} and {mat2.size(0)} matrices"
+            f"the batches differ in length: {input.size(0)} and {mat2.size(0)} matrices"
         )
     return _bmm(input, mat2)
 
@@ -119,7 +121,7 @@ def scaled_sum(input: Tensor, product: Tensor, beta: Number, alpha: Number) -> T
         if beta == 1
         else input * beta
         if beta
-        else input.where(input.new_zeros((), dtype=bool), 0)
+        else input.where(input.new_zeros((), dtype=tp.bool), 0)
     )
     return input.add(product, alpha=alpha)
 

@@ -160,6 +160,10 @@ _squared_deviation.vjp(
 )
 
 
+def _as_dims(dim: Any) -> Any:
+    return dim if dim is None or isinstance(dim, list | tuple) else (dim,)
+
+
 def variance(
     input: Tensor, dim: Any, unbiased: bool | None, keepdim: bool, correction: Number
 ) -> Tensor:
@@ -170,9 +174,7 @@ def variance(
         raise TypeError("give 'unbiased' or 'correction', not both")
     parts = (input.real, input.imag) if input.is_complex() else (widened(input),)
     totals = [_squared_deviation(part, dim, keepdim) for part in parts]
-    count = reduced_count(
-        input.shape, dim if dim is None or isinstance(dim, list | tuple) else (dim,)
-    )
+    count = reduced_count(input.shape, _as_dims(dim))
     freedom = count - (unbiased is not False if correction is None else correction)
     if freedom <= 0:
         warnings.warn(f"degrees of freedom is <= 0 for {count} elements", stacklevel=3)

@@ -224,7 +224,8 @@ def multinomial(
     classes, weights = input.size(-1), input.detach()
     if num_samples <= 0 or not classes or (num_samples > classes and not replacement):
         raise RuntimeError(
-            f"cannot draw {num_samples} samples from {classes} classes with replacement={replacement}"
+            f"cannot draw {num_samples} samples from {classes} classes "
+            f"with replacement={replacement}"
         )
     if not input.is_meta and not (weights.isfinite() & (weights >= 0)).all():
         raise RuntimeError("probability tensor contains either `inf`, `nan` or element < 0")

@@ -211,7 +211,9 @@ def view_as_real(input: Tensor) -> Tensor:
     """A view of a complex tensor with the two parts along a new last dim."""
 
 
-view_as_real.vjp(input=lambda grad: view_as_complex(grad.clone(memory_format=tp.contiguous_format)))
+view_as_real.vjp(
+    input=lambda grad: tp.view_as_complex(grad.clone(memory_format=tp.contiguous_format))
+)
 
 
 def _as_complex(input: Tensor) -> tuple[Ints, Ints, int, DType]:
@@ -221,7 +223,7 @@ def _as_complex(input: Tensor) -> tuple[Ints, Ints, int, DType]:
     odd = any(stride % 2 and size != 1 for size, stride in zip(shape[:-1], strides, strict=False))
     if shape[-1:] != (2,) or strides[-1] != 1 or odd or offset % 2:
         raise RuntimeError(
-            "expected a last dimension of size 2 and stride 1, and other strides and an offset that "
+            "expected a last dimension of size 2 and stride 1, and other strides and offset that "
             f"are even, but got shape {shape}, strides {strides} and offset {offset}"
         )
     return (

@@ -113,7 +113,7 @@ def _own_output(output: Tensor, taken: tuple[Any, ...]) -> Tensor:
 class Function:
     """Subclass this with static ``forward(ctx, ...)`` and ``backward(ctx, ...)``; call ``apply``.
 
-    A subclass that defines ``setup_context(ctx, inputs, output)`` has a ``forward`` without ``ctx``.
+    With ``setup_context(ctx, inputs, output)`` defined too, ``forward`` takes no ``ctx``.
     """
 
     _context_class: type[FunctionCtx]

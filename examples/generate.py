@@ -163,8 +163,8 @@ def generate(model: GPT2, prompt: list[int], count: int, temperature: float = 0)
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("prompt", nargs="?", default="The best way to learn a language is")
-    parser.add_argument("--tokens", type=int, default=40, help="how many; default: %(default)s")
+    parser.add_argument("prompt", nargs="?", default="In the early days of computing,")
+    parser.add_argument("--tokens", type=int, default=30, help="how many; default: %(default)s")
     parser.add_argument("--temperature", type=float, default=0, help="default: 0, for greedy")
     parser.add_argument("--seed", type=int, default=0, help="default: %(default)s")
     parser.add_argument("--model", default="distilbert/distilgpt2", help="a Hub name or a folder")

@@ -149,7 +149,7 @@ def sample(model: GPT, tokens: Tensor, count: int, temperature: float = 0.7) -> 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--steps", type=int, default=1000, help="default: %(default)s")
+    parser.add_argument("--steps", type=int, default=1800, help="default: %(default)s")
     parser.add_argument("--text", type=Path, metavar="FILE", help="a text file to learn instead")
     parser.add_argument("--encoding", help="of FILE; default: UTF-8, or by its byte-order mark")
     parser.add_argument("--device", default="cpu", help="default: %(default)s")

@@ -12,7 +12,7 @@ import tensorplay as tp
 
 EXAMPLES = Path(__file__).parents[1] / "examples"
 MODEL = "distilbert/distilgpt2"
-PROMPT = "The best way to learn a language is"
+PROMPT = "In the early days of computing,"
 TEXT = "Un café, s'il vous plaît.\nTwo teas, please.\n" * 20
 
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import copy
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, Any, Self
+from typing import TYPE_CHECKING, Any, Self, cast
 
 import tensorplay as tp
 from tensorplay import Tensor
@@ -62,13 +62,13 @@ class Parameter(Tensor, metaclass=_ParameterType):
         if type(data) is Tensor or type(data) is Parameter:
             return Tensor._make_subclass(cls, data, requires_grad)
         marked: Any = data.detach().requires_grad_(requires_grad)
-        if marked.__class__ != data.__class__:
+        if type(data) is not type(marked):
             raise RuntimeError(
                 f"Parameter(): detach() of a {type(data).__name__} must keep its class, "
                 f"but it returned a {type(marked).__name__}"
             )
-        marked._is_param = True
-        return marked
+        vars(marked)["_is_param"] = True
+        return cast(Self, marked)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Self:
         # Unlike a tensor's copy, a parameter's has memory of its own and no gradient.

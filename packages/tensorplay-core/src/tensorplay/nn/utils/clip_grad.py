@@ -26,10 +26,10 @@ def _gradients(parameters: _Tensors) -> list[Tensor]:
 
 def _norm(tensor: Tensor, order: float) -> Tensor:
     """The norm of the elements, in at least float32 so that half precision cannot overflow."""
-    values = (tensor.abs() if tensor.is_complex() else tensor).reshape(-1)
+    values = tensor.abs() if tensor.is_complex() else tensor
     values = values.to(tp.promote_types(values.dtype, tp.float32))
     if order == 2:
-        return (values @ values).sqrt()
+        return (values * values).sum().sqrt()
     if math.isinf(order):
         return values.abs().max() if order > 0 else values.abs().min()
     if order == 0:

@@ -9,6 +9,12 @@ class OutOfMemoryError(RuntimeError):
     __module__ = "tensorplay"
 
 
+class LinAlgError(RuntimeError):
+    """A matrix lacks what an algorithm needs, such as being invertible or positive definite."""
+
+    __module__ = "tensorplay.linalg"
+
+
 def name_op(error: BaseException, op: str) -> None:
     """Put ``op()`` in front of the message, in place of any op that this one called."""
     kinds = (RuntimeError, TypeError, ValueError, IndexError, AssertionError)

@@ -1,0 +1,10 @@
+"""Discrete Fourier transforms."""
+
+import typing as _typing
+
+from tensorplay._registry import exports as _exports
+
+if _typing.TYPE_CHECKING:
+    from tensorplay._stubs.fft import *  # noqa: F403
+
+globals().update(_exports["fft"])

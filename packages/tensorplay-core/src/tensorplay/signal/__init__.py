@@ -1,0 +1,3 @@
+"""Signal processing."""
+
+from tensorplay.signal import windows

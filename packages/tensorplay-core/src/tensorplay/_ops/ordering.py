@@ -1,4 +1,4 @@
-"""Sorting and running totals."""
+"""Sorting, and the elements at given ranks."""
 
 from __future__ import annotations
 
@@ -7,10 +7,10 @@ from typing import Any
 
 import tensorplay as tp
 from tensorplay._C import Tensor
-from tensorplay._families import like_input, shaped
+from tensorplay._families import shaped
 from tensorplay._ops._common import with_size, wrap_dim
 from tensorplay._registry import op
-from tensorplay._types import DType, Ints
+from tensorplay._types import Ints
 
 
 def along(input: Tensor, dim: int, run: Callable[[Tensor, int], Any]) -> Any:
@@ -76,17 +76,3 @@ _topk.vjp(input=picked_gradient)
 def topk(input: Tensor, k: int, dim: int = -1, largest: bool = True, sorted: bool = True) -> Any:
     """The ``k`` greatest or least elements along a dim, and where they were; always sorted."""
     return along(input, dim, lambda tensor, at: _topk(tensor, k, at, largest))
-
-
-@op(like_input)
-def _cumsum(input: Tensor, dim: int) -> Tensor: ...
-
-
-_cumsum.vjp(input=lambda grad, dim: _cumsum(grad.flip(dim), dim).flip(dim))
-
-
-@op(method=True, inplace=True)
-def cumsum(input: Tensor, dim: int = 0, *, dtype: DType | None = None) -> Tensor:
-    """The running total along a dim. Integers add up in int64."""
-    is_inexact = input.is_floating_point() or input.is_complex()
-    return along(input.to(dtype or (input.dtype if is_inexact else tp.int64)), dim, _cumsum)

@@ -1,4 +1,4 @@
-"""Sums, means and extremes over dimensions."""
+"""Sums, products, means and extremes over dimensions."""
 
 from __future__ import annotations
 
@@ -10,8 +10,9 @@ from typing import Any
 import tensorplay as tp
 from tensorplay import _families as family
 from tensorplay._C import Tensor
+from tensorplay._dtypes import is_inexact
 from tensorplay._families import reduction
-from tensorplay._ops._common import widened, wrap_dims
+from tensorplay._ops._common import conjugate, widened, with_size, wrap_dims
 from tensorplay._registry import op
 from tensorplay._types import DType, Ints, Number, Sizes
 
@@ -22,6 +23,27 @@ def restore_dims(reduced: Tensor, shape: Ints, dim: Ints | None, keepdim: bool) 
         return reduced
     dims = wrap_dims(dim, shape)
     return reduced.reshape([1 if at in dims else size for at, size in enumerate(shape)])
+
+
+def gathered_last(input: Tensor, dims: Ints) -> Tensor:
+    """With the wrapped ``dims`` merged into one last dim."""
+    kept = [at for at in range(input.ndim) if at not in dims]
+    sizes = [input.size(at) for at in kept]
+    return input.permute([*kept, *dims]).reshape([*sizes, math.prod(map(input.size, dims))])
+
+
+def shifted(input: Tensor, dim: int, filler: Number, forwards: bool = True) -> Tensor:
+    """Moved one place along a dim, with ``filler`` in the place left open."""
+    length = input.size(dim)
+    if not length:
+        return input
+    edge = input.new_full(with_size(input.shape, dim, 1), filler)
+    rest = input.narrow(dim, 0 if forwards else 1, length - 1)
+    return tp.cat([edge, rest] if forwards else [rest, edge], dim)
+
+
+def as_inexact(input: Tensor) -> Tensor:
+    return input if is_inexact(input.dtype) else input.to(tp.get_default_dtype())
 
 
 def reduced_count(shape: Ints, dim: Ints | None) -> int:
@@ -58,6 +80,55 @@ mean.vjp(
 )
 
 
+@op(reduction(family.WIDENS_INTEGERS), method=True, autocast="float32")
+def prod(
+    input: Tensor, dim: Ints | None = None, keepdim: bool = False, *, dtype: DType | None = None
+) -> Tensor:
+    """The product over some dims, or all. Integers multiply in int64."""
+
+
+def _product_gradient(grad: Tensor, input: Tensor, dim: Ints | None, keepdim: bool) -> Tensor:
+    # Multiplying the elements on either side needs no division, and so is exact at zeros.
+    dims = wrap_dims(dim, input.shape)
+    rows = gathered_last(widened(input.to(grad.dtype)), dims)
+    before = shifted(rows.cumprod(-1), -1, 1)
+    after = shifted(rows.flip(-1).cumprod(-1), -1, 1).flip(-1)
+    order = sorted(range(input.ndim), key=dims.__contains__)
+    others = (before * after).reshape([input.size(at) for at in order])
+    others = others.permute([order.index(at) for at in range(input.ndim)])
+    return restore_dims(grad, input.shape, dim, keepdim) * conjugate(others)
+
+
+prod.vjp(input=_product_gradient)
+
+
+@op(reduction(family.NEEDS_INEXACT))
+def _logsumexp(input: Tensor, dim: Ints, keepdim: bool) -> Tensor:
+    values = widened(input)
+    if not input.numel():
+        return sum(input, dim, keepdim).log()
+    peak = amax((values.real if values.is_complex() else values).detach(), dim, True)
+    peak = peak.masked_fill(peak.isinf(), 0)
+    total = sum((values - peak).exp_(), dim, keepdim)
+    return (total.log() + peak.view(total.shape)).to(input.dtype)
+
+
+def _logsumexp_gradient(
+    grad: Tensor, input: Tensor, out: Tensor, dim: Ints, keepdim: bool
+) -> Tensor:
+    grad, out = (restore_dims(each, input.shape, dim, keepdim) for each in (grad, out))
+    return grad * conjugate((widened(input) - out).exp_())
+
+
+_logsumexp.vjp(input=_logsumexp_gradient)
+
+
+@op(method=True, aliases=["special.logsumexp"])
+def logsumexp(input: Tensor, dim: Ints, keepdim: bool = False) -> Tensor:
+    """The logarithm of the sum of exponentials over some dims, without overflow."""
+    return _logsumexp(as_inexact(input), dim, keepdim)
+
+
 @op(namespace=None, method=True)
 def sum_to_size(input: Tensor, size: Sizes) -> Tensor:
     """Sum over the dims along which a tensor of shape ``size`` would broadcast to this one."""
@@ -74,7 +145,7 @@ def sum_to_size(input: Tensor, size: Sizes) -> Tensor:
     return sum(input, dims) if len(dims) == extra else sum(input, dims, True).view(size)
 
 
-def _extreme_gradient(
+def extreme_gradient(
     grad: Tensor, input: Tensor, out: Tensor, dim: Ints | None, keepdim: bool
 ) -> Tensor:
     """Equal extremes share the gradient."""
@@ -93,8 +164,8 @@ def amin(input: Tensor, dim: Ints | None = (), keepdim: bool = False) -> Tensor:
     """The least element over some dims, or all."""
 
 
-amax.vjp(input=_extreme_gradient)
-amin.vjp(input=_extreme_gradient)
+amax.vjp(input=extreme_gradient)
+amin.vjp(input=extreme_gradient)
 _position = reduction(family.NO_IDENTITY | family.INDEX_RESULT)
 
 

@@ -1,0 +1,145 @@
+"""Instruction sets, threads, forks, memory and start-up."""
+
+import os
+import subprocess
+import sys
+import textwrap
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import pytest
+import torch
+from oracle import assert_same
+
+import tensorplay as tp
+
+
+def python(source, **environment):
+    command = [sys.executable, "-c", "import tensorplay as tp\n" + textwrap.dedent(source)]
+    unset = {"TENSORPLAY_NUM_THREADS": "", "OMP_NUM_THREADS": ""}
+    return subprocess.run(command, env={**os.environ, **unset, **environment}, capture_output=True, text=True, timeout=300)
+
+
+def output(source, **environment):
+    done = python(source, **environment)
+    assert done.returncode == 0, done.stderr
+    return done.stdout.strip()
+
+
+@pytest.mark.parametrize("isa", [isa for isa in tp._C.available_isas() if isa != tp._C.active_isa()])
+def test_the_kernels_pass_on_each_other_instruction_set(isa):
+    assert output("print(tp._C.active_isa())", TENSORPLAY_ISA=isa) == isa
+    tests = Path(__file__).parent.parent
+    command = [sys.executable, "-m", "pytest", "-p", "no:cacheprovider", "-x", tests / "kernels"]
+    command += [f"{tests}/ops/test_table.py::test_{what}_match_pytorch" for what in ("values", "gradients")]
+    done = subprocess.run(command, env={**os.environ, "TENSORPLAY_ISA": isa}, capture_output=True, text=True)
+    assert done.returncode == 0, done.stdout[-3000:]
+
+
+def test_an_unknown_instruction_set_is_refused():
+    assert "TENSORPLAY_ISA is 'mmx', but this machine runs: baseline" in python("", TENSORPLAY_ISA="mmx").stderr
+
+
+def test_import_leaves_slow_modules_alone():
+    source = """
+        import sys
+        tp.nn.Linear(2, 2)(tp.ones(2) + tp.ones(2)).sum().backward()
+        print(sorted({"numpy", "scipy", "torch", "ml_dtypes"} & set(sys.modules)))
+    """
+    assert output(source) == "[]"
+
+
+def test_the_thread_count_follows_the_environment_and_affinity():
+    assert output("print(tp.get_num_threads())", TENSORPLAY_NUM_THREADS="5") == "5"
+    if hasattr(os, "sched_setaffinity"):
+        source = """
+            import os
+            os.sched_setaffinity(0, {min(os.sched_getaffinity(0))})
+            print(tp.get_num_threads())
+        """
+        assert output(source) == "1"
+
+
+def test_the_pool_works_after_a_fork():
+    source = """
+        import os
+        tp.set_num_threads(3)
+        x = tp.ones(300, 300)
+        for _ in range(3):
+            x @ x
+            if (child := os.fork()) == 0:
+                os._exit(int((x @ x).sum().item() != 300**3))
+            print(os.waitpid(child, 0)[1], end="")
+    """
+    assert output(source) == "000"
+
+
+def test_exit_is_clean_while_a_daemon_thread_computes():
+    source = """
+        import threading, time
+        def spin(x):
+            while True:
+                (x @ x).softmax(1).sum().backward()
+        threading.Thread(target=spin, args=[tp.ones(200, 200, requires_grad=True)], daemon=True).start()
+        time.sleep(0.2)
+        print("done")
+    """
+    assert output(source) == "done"
+
+
+def test_threads_run_ops_at_once():
+    def work(fw, seed):
+        x = fw.randn(200, 200, generator=fw.Generator().manual_seed(seed)).requires_grad_()
+        return fw.autograd.grad((x @ x / 20).softmax(1).square().sum(), x)
+
+    with ThreadPoolExecutor(4) as pool:
+        results = list(pool.map(lambda seed: work(tp, seed), range(16)))
+    assert_same(results, [work(torch, seed) for seed in range(16)], 10)
+
+
+def test_replacing_data_under_a_running_kernel_is_safe():
+    source = """
+        import threading
+        x, stop = tp.ones(400, 400), False
+        def churn():
+            while not stop:
+                x.data = tp.ones(400, 400)
+        thread = threading.Thread(target=churn)
+        thread.start()
+        print({(x + x).sum().item() for _ in range(300)})
+        stop = True
+    """
+    assert output(source) == "{320000.0}"
+
+
+def test_memory_stays_flat_over_10000_training_steps():
+    source = """
+        import resource, sys
+        nn = tp.nn
+        block = nn.TransformerEncoderLayer(8, 2, 16, batch_first=True)
+        model = nn.Sequential(nn.Embedding(9, 8), block, nn.Flatten(), nn.Linear(32, 9))
+        optimizer = tp.optim.AdamW(model.parameters())
+        for steps in (500, 10_000):
+            for _ in range(steps):
+                optimizer.zero_grad()
+                nn.functional.cross_entropy(model(tp.randint(9, (2, 4))), tp.randint(9, (2,))).backward()
+                optimizer.step()
+            peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss // (1024 if sys.platform == "darwin" else 1)
+            print(tp._C.memory_stats()["allocated"], sys.getallocatedblocks(), peak)
+    """
+    before, after = ([int(word) for word in line.split()] for line in output(source).splitlines())
+    assert after[0] == before[0]
+    assert after[1] - before[1] < 500
+    assert after[2] - before[2] < 1024
+
+
+def test_the_cache_stays_bounded_when_sizes_keep_changing():
+    source = """
+        for step in range(1, 400):
+            tp.empty(step * 100_000, dtype=tp.uint8)
+        stats = tp._C.memory_stats()
+        print(stats["cached"], stats["peak"])
+    """
+    cached, peak = map(int, output(source).split())
+    assert 0 < cached < 1.2 * peak + 2**24
+    assert int(output(source, TENSORPLAY_CACHE_MB="1").split()[0]) <= 2**20

@@ -31,10 +31,64 @@ T next_after(T from, T to) {
   }
 }
 
+constexpr double kEvenBernoulli[] = {1. / 6,  -1. / 30,     1. / 42, -1. / 30,
+                                     5. / 66, -691. / 2730, 7. / 6};
+
 // std::lgamma writes the sign to a global, which threads would race for.
 double log_gamma(double x) {
   int sign;
   return lgamma_r(x, &sign);
+}
+
+// Both reflect a negative x, step up to 10, and there use their asymptotic series.
+double digamma(double x) {
+  constexpr double kPi = std::numbers::pi;
+  if (x == 0) return -1 / x;
+  if (x < 0) {
+    const double fraction = x - std::rint(x);
+    return fraction == 0 ? NAN : digamma(1 - x) - kPi / std::tan(kPi * fraction);
+  }
+  double sum = 0;
+  for (; x < 10; ++x) sum -= 1 / x;
+  const double z = 1 / (x * x);
+  double series = 0;
+  for (int k = std::size(kEvenBernoulli); k; --k) {
+    series = (series + kEvenBernoulli[k - 1] / (2 * k)) * z;
+  }
+  return sum + std::log(x) - 0.5 / x - series;
+}
+
+double trigamma(double x) {
+  if (x < 0) {
+    const double ratio = std::numbers::pi / std::sin(std::numbers::pi * (x - std::rint(x)));
+    return ratio * ratio - trigamma(1 - x);
+  }
+  double sum = 0;
+  for (; x < 10; ++x) sum += 1 / (x * x);
+  const double z = 1 / (x * x);
+  double series = 0;
+  for (int k = std::size(kEvenBernoulli); k; --k) series = (series + kEvenBernoulli[k - 1]) * z;
+  return sum + (1 + 0.5 / x + series) / x;
+}
+
+// The member of degree n of a sequence that starts 1, `first`, and goes on by
+// `next(degree, current, previous)`.
+template <class T, class Next>
+T by_recurrence(T n, T first, Next next) {
+  if (!(n > -1 && n < T(0x1p63))) return 0;
+  if (n < 1) return 1;
+  T previous = 1, current = first;
+  for (i64 degree = 1; degree < i64(n) && current == current; ++degree) {
+    previous = std::exchange(current, next(T(degree), current, previous));
+  }
+  return current;
+}
+
+// The Chebyshev polynomial of the second kind and degree n - 1, for x in [-1, 1].
+double chebyshev_u_below(double x, double n) {
+  const double angle = std::acos(std::abs(x));
+  const double size = angle == 0 ? n : std::sin(n * angle) / std::sin(angle);
+  return x < 0 && std::fmod(n, 2) == 0 ? -size : size;
 }
 
 }  // namespace
@@ -52,6 +106,51 @@ TP_KERNEL(nextafter) {
 }
 
 TP_KERNEL(lgamma) { return map_elements<Floats>(call, TP_LIFT(log_gamma), kLibraryCall); }
+
+TP_KERNEL(digamma) { return map_elements<Floats>(call, TP_LIFT(digamma), kLibraryCall); }
+TP_KERNEL(_trigamma) { return map_elements<Floats>(call, TP_LIFT(trigamma), kLibraryCall); }
+
+TP_KERNEL(_ldexp) {
+  const auto scale = []<class T>(T x, T n) {
+    return std::ldexp(x, int(std::fmin(std::fmax(n, -4096), 4096)));
+  };
+  return map_elements<Floats>(call, scale, kLibraryCall);
+}
+
+TP_KERNEL(_chebyshev) {
+  const auto evaluate = []<class T>(T x, T n, T slope, T intercept) -> T {
+    const T first = slope * x + intercept;
+    if (n > 32 && n < T(0x1p63) && std::abs(x) <= 1) {
+      const double degree = std::trunc(n);
+      return first * chebyshev_u_below(x, degree) - chebyshev_u_below(x, degree - 1);
+    }
+    return by_recurrence(n, first, [x](T, T p, T q) { return 2 * x * p - q; });
+  };
+  return map_elements<Floats>(call, evaluate, kLibraryCall);
+}
+
+TP_KERNEL(_hermite) {
+  const auto evaluate = []<class T>(T x, T n, T scale) {
+    return by_recurrence(n, scale * x, [=](T k, T p, T q) { return scale * (x * p - k * q); });
+  };
+  return map_elements<Floats>(call, evaluate, kLibraryCall);
+}
+
+TP_KERNEL(laguerre_polynomial_l) {
+  const auto evaluate = []<class T>(T x, T n) {
+    return by_recurrence(n, 1 - x,
+                         [x](T k, T p, T q) { return ((2 * k + (1 - x)) * p - k * q) / (k + 1); });
+  };
+  return map_elements<Floats>(call, evaluate, kLibraryCall);
+}
+
+TP_KERNEL(legendre_polynomial_p) {
+  const auto evaluate = []<class T>(T x, T n) {
+    return by_recurrence(n, x,
+                         [x](T k, T p, T q) { return ((2 * k + 1) * x * p - k * q) / (k + 1); });
+  };
+  return map_elements<Floats>(call, evaluate, kLibraryCall);
+}
 
 TP_KERNEL(angle) {
   const auto of_real = []<class T>(T x) { return x != x ? x : x < 0 ? std::numbers::pi_v<T> : 0; };

@@ -77,7 +77,7 @@ def op(
         called = name or function.__name__
         parameters = tuple(_describe_parameters(function, mutates))
         positional = function.__code__.co_argcount + bool(function.__code__.co_flags & _HAS_REST)
-        body = None if function.__code__.co_code in _EMPTY_BODIES else function
+        body = function if _has_body(function) else None
         path = f"{namespace}.{called}" if namespace else called
         result_type = _result_type(path.replace(".", "_"), returns) if returns else None
         made: Op[Result] = Op(
@@ -151,6 +151,12 @@ def _undocumented() -> None: ...
 
 
 _EMPTY_BODIES = (_documented.__code__.co_code, _undocumented.__code__.co_code)
+
+
+def _has_body(function: Any) -> bool:
+    # `return False` has the same instructions as an empty body, and another constant.
+    code = function.__code__
+    return code.co_code not in _EMPTY_BODIES or code.co_consts[-1] is not None
 
 
 @functools.cache

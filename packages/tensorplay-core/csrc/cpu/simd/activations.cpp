@@ -1,4 +1,4 @@
-// Activations built on exponentials, and their derivatives.
+// Activations and their derivatives.
 #include "cpu/complex_math.h"
 #include "cpu/simd/derived_math.h"
 #include "cpu/simd/map_vectors.h"
@@ -28,6 +28,83 @@ TP_INLINE Vec<double> normal_cdf(Vec<double> x) {
 }
 
 }  // namespace
+
+TP_KERNEL(relu) {
+  return map_elements<Reals>(call, []<class T>(T x) { return x < 0 ? T(0) : x; });
+}
+
+TP_KERNEL(_threshold) {
+  return map_elements<Floats::And<i64>>(
+      call, [](auto x, auto threshold, auto value) { return x <= threshold ? value : x; });
+}
+
+TP_KERNEL(_relu_backward) {
+  return map_elements<Floats>(call, []<class T>(T grad, T out) { return out <= 0 ? T(0) : grad; });
+}
+
+TP_KERNEL(leaky_relu) {
+  return map_vectors<Floats>(call, [](auto x, auto slope) { return x > 0 ? x : x * slope; }, {});
+}
+
+TP_KERNEL(_prelu) { return kernel_leaky_relu(call); }
+
+TP_KERNEL(_leaky_relu_backward) {
+  return map_vectors<Floats>(
+      call, [](auto grad, auto x, auto slope) { return x > 0 ? grad : grad * slope; }, {});
+}
+
+TP_KERNEL(_hardtanh_backward) {
+  return map_vectors<Floats>(
+      call,
+      []<class V>(V grad, V x, V low, V high) { return (x <= low) | (x >= high) ? V{} : grad; },
+      {});
+}
+
+TP_KERNEL(_hardsigmoid) {
+  return map_elements<Floats>(call, []<class T>(T x) { return std::clamp<T>(x + 3, 0, 6) / 6; });
+}
+
+TP_KERNEL(_hardsigmoid_backward) {
+  return map_vectors<Floats>(call, []<class V>(V grad, V x) { return abs(x) < 3 ? grad / 6 : V{}; },
+                             {});
+}
+
+TP_KERNEL(_hardswish) {
+  return map_elements<Floats>(call,
+                              []<class T>(T x) { return x * std::clamp<T>(x + 3, 0, 6) / 6; });
+}
+
+TP_KERNEL(_hardswish_backward) {
+  return map_vectors<Floats>(call,
+                             []<class V>(V grad, V x) {
+                               return x <= -3 ? V{} : x < 3 ? grad * (x / 3 + Lane<V>(0.5)) : grad;
+                             },
+                             {});
+}
+
+TP_KERNEL(_tanh_backward) {
+  return map_elements<Floats>(call, [](auto grad, auto out) { return grad * (1 - out * out); });
+}
+
+TP_KERNEL(_sigmoid_backward) {
+  return map_elements<Floats>(call, [](auto grad, auto out) { return grad * (1 - out) * out; });
+}
+
+TP_KERNEL(_gate) {
+  return map_vectors<Floats>(call, [](auto x, auto gate) { return x / (1 + exp(-gate)); });
+}
+
+TP_KERNEL(_gate_backward) {
+  return map_vectors<Floats>(call, []<class V>(V grad, V x, V gate) {
+    const V open = 1 / (1 + exp(-gate));
+    return grad * x * open * (1 - open);
+  });
+}
+
+TP_KERNEL(logsigmoid) {
+  return map_vectors<Floats>(call,
+                             []<class V>(V x) { return (x < 0 ? x : V{}) - log1p(exp(-abs(x))); });
+}
 
 TP_KERNEL(gelu) {
   if (!is_tanh_form(call[1])) {
@@ -70,15 +147,36 @@ TP_KERNEL(mish) {
   });
 }
 
+// tanh's derivative is 4 (n + 1) / (n + 2)^2 there, and n + 1 is (e + 1)^2.
+TP_KERNEL(_mish_backward) {
+  return map_vectors<Floats>(call, []<class V>(V grad, V x) {
+    const V bounded = fast_min(splat(Lane<V>(40)), x), e = exp(bounded), n = e * (e + 2);
+    const V inverse = 1 / (n + 2);
+    return grad * ((n + 4 * bounded * (e * (e + 1) * inverse)) * inverse);
+  });
+}
+
 TP_KERNEL(_elu) {
   return map_vectors<Floats>(call, [](auto x, auto alpha, auto scale, auto input_scale) {
     return x > 0 ? x * scale : expm1(x * input_scale) * (alpha * scale);
   });
 }
 
+TP_KERNEL(_elu_backward) {
+  return map_vectors<Floats>(call, [](auto grad, auto x, auto alpha, auto input_scale) {
+    return x <= 0 ? grad * (alpha * input_scale) * exp(x * input_scale) : grad;
+  });
+}
+
 TP_KERNEL(softplus) {
   return map_vectors<Floats>(call, [](auto x, auto beta, auto threshold) {
     return x * beta > threshold ? x : log1p(exp(x * beta)) / beta;
+  });
+}
+
+TP_KERNEL(_softplus_backward) {
+  return map_vectors<Floats>(call, [](auto grad, auto x, auto beta, auto threshold) {
+    return x * beta > threshold ? grad : grad / (1 + exp(-x * beta));
   });
 }
 

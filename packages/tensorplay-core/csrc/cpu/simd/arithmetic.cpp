@@ -157,33 +157,14 @@ TP_KERNEL(_clamp) {
       call, [](auto x, auto low, auto high) { return smaller(high, larger(low, x)); });
 }
 
-TP_KERNEL(relu) {
-  return map_elements<Reals>(call, []<class T>(T x) { return x < 0 ? T(0) : x; });
-}
+TP_KERNEL(_hardtanh) { return kernel__clamp(call); }
 
-TP_KERNEL(leaky_relu) {
-  return map_elements<Floats>(call, [](auto x, auto slope) { return x > 0 ? x : x * slope; });
-}
-
-TP_KERNEL(hardsigmoid) {
-  return map_elements<Floats>(call, []<class T>(T x) { return std::clamp<T>(x + 3, 0, 6) / 6; });
-}
-
-TP_KERNEL(hardswish) {
-  return map_elements<Floats>(call,
-                              []<class T>(T x) { return x * std::clamp<T>(x + 3, 0, 6) / 6; });
-}
-
-TP_KERNEL(_relu_backward) {
-  return map_elements<Floats>(call, []<class T>(T grad, T out) { return out <= 0 ? T(0) : grad; });
-}
-
-TP_KERNEL(_tanh_backward) {
-  return map_elements<Floats>(call, [](auto grad, auto out) { return grad * (1 - out * out); });
-}
-
-TP_KERNEL(_sigmoid_backward) {
-  return map_elements<Floats>(call, [](auto grad, auto out) { return grad * (1 - out) * out; });
+TP_KERNEL(_nan_to_num) {
+  return map_elements<Floats>(call, []<class T>(T x, T nan, T high, T low) {
+    constexpr T kInfinity = std::numeric_limits<T>::infinity();
+    const T bounded = x == kInfinity ? high : x == -kInfinity ? low : x;
+    return x != x ? nan : bounded;
+  });
 }
 
 }  // namespace tp::cpu::TP_ISA

@@ -1,41 +1,18 @@
-"""Activation functions, and softmax."""
+"""Smooth and gated activation functions."""
 
 from __future__ import annotations
 
 import math
-import warnings
+from typing import Any
 
 import tensorplay as tp
 from tensorplay._C import Tensor
-from tensorplay._families import like_input, pointwise
-from tensorplay._ops._common import require_floating, widened
-from tensorplay._ops.ordering import along
-from tensorplay._registry import op
-from tensorplay._types import DType
+from tensorplay._families import pointwise
+from tensorplay._ops._common import require_floating, widened, wrap_dim
+from tensorplay._registry import export, op
 
 _F = "nn.functional"
-
-
-@op(pointwise(), method=True, inplace=True)
-def relu(input: Tensor) -> Tensor:
-    """``max(input, 0)``."""
-    return tp.where(input <= 0, 0, input)
-
-
-@op(pointwise())
-def _relu_backward(grad: Tensor, output: Tensor) -> Tensor:
-    return tp.where(output <= 0, 0, grad)
-
-
-relu.vjp(input=lambda grad, out: _relu_backward(grad, out))
-
-
-@op(namespace=_F, name="relu")
-def _functional_relu(input: Tensor, inplace: bool = False) -> Tensor:
-    """``max(input, 0)``."""
-    return (relu.inplace if inplace else relu)(input)
-
-
+_SELU_ALPHA, _SELU_SCALE = 1.6732632423543772, 1.0507009873554805
 _CUBIC, _ROOT_2_OVER_PI = 0.044715, math.sqrt(2 / math.pi)
 
 
@@ -89,22 +66,52 @@ def _functional_silu(input: Tensor, inplace: bool = False) -> Tensor:
 
 
 @op(pointwise(), namespace=None, method=True)
-def leaky_relu(input: Tensor, negative_slope: float = 0.01) -> Tensor:
-    """``input`` where it is positive, and ``negative_slope * input`` elsewhere."""
-    return tp.where(input > 0, input, input * negative_slope)
+def mish(input: Tensor) -> Tensor:
+    """``input * tanh(softplus(input))``."""
+    return input * softplus(widened(input)).tanh()
 
 
-@op(namespace=_F, name="leaky_relu")
-def _functional_leaky_relu(
-    input: Tensor, negative_slope: float = 0.01, inplace: bool = False
-) -> Tensor:
-    """``input`` where it is positive, and ``negative_slope * input`` elsewhere."""
-    return (leaky_relu.inplace if inplace else leaky_relu)(input, negative_slope)
+@op(pointwise())
+def _mish_backward(grad: Tensor, input: Tensor) -> Tensor:
+    x = widened(input)
+    gate = softplus(x).tanh()
+    return (grad * (gate + x * x.sigmoid() * (1 - gate * gate))).to(grad.dtype)
+
+
+mish.vjp(input=lambda grad, input: _mish_backward(grad, input))
+
+
+@op(namespace=_F, name="mish")
+def _functional_mish(input: Tensor, inplace: bool = False) -> Tensor:
+    """``input * tanh(softplus(input))``."""
+    return (mish.inplace if inplace else mish)(input)
 
 
 @op(pointwise())
 def _elu(input: Tensor, alpha: float, scale: float, input_scale: float) -> Tensor:
-    return scale * tp.where(input > 0, input, alpha * (input.clamp(max=0) * input_scale).expm1())
+    x = widened(input)
+    return scale * tp.where(x > 0, x, alpha * (x.clamp(max=0) * input_scale).expm1())
+
+
+@op(pointwise())
+def _elu_backward(grad: Tensor, input: Tensor, alpha: float, input_scale: float) -> Tensor:
+    slope = alpha * input_scale * (input.clamp(max=0) * input_scale).exp()
+    return tp.where(input <= 0, grad * slope, grad)
+
+
+_elu.vjp(
+    input=lambda grad, input, alpha, scale, input_scale: _elu_backward(
+        grad if scale == 1 else grad * scale, input, alpha, input_scale
+    )
+)
+
+
+@op(namespace=None, method=True, prepares=_elu, name="elu")
+def _elu_method(
+    input: Tensor, alpha: float = 1.0, scale: float = 1.0, input_scale: float = 1.0
+) -> Any:
+    """``scale`` times: ``input`` if it is positive, else ``alpha * expm1(input_scale * input)``."""
+    return input, alpha, scale, input_scale
 
 
 @op(namespace=_F)
@@ -113,90 +120,98 @@ def elu(input: Tensor, alpha: float = 1.0, inplace: bool = False) -> Tensor:
     return (_elu.inplace if inplace else _elu)(input, alpha, 1, 1)
 
 
+@op(method=True, inplace=True, prepares=_elu)
+def celu(input: Tensor, alpha: float = 1.0) -> Any:
+    """``input`` where it is positive, and ``alpha * (exp(input / alpha) - 1)`` elsewhere."""
+    if alpha == 0:
+        raise RuntimeError("ZeroDivisionError: alpha cannot be 0")
+    return input, alpha, 1, 1 / alpha
+
+
+@op(namespace=_F, name="celu")
+def _functional_celu(input: Tensor, alpha: float = 1.0, inplace: bool = False) -> Tensor:
+    """``input`` where it is positive, and ``alpha * (exp(input / alpha) - 1)`` elsewhere."""
+    return (celu.inplace if inplace else celu)(input, alpha)
+
+
+@op(method=True, inplace=True, prepares=_elu)
+def selu(input: Tensor) -> Any:
+    """``elu``, scaled so that it keeps a mean of 0 and a variance of 1."""
+    return input, _SELU_ALPHA, _SELU_SCALE, 1
+
+
+@op(namespace=_F, name="selu")
+def _functional_selu(input: Tensor, inplace: bool = False) -> Tensor:
+    """``elu``, scaled so that it keeps a mean of 0 and a variance of 1."""
+    return (selu.inplace if inplace else selu)(input)
+
+
+for _activation in (_elu_method, celu, selu):
+    export(_F, _activation.inplace.__name__, _activation.inplace)
+
+
 @op(pointwise(), namespace=_F, method=True)
 def softplus(input: Tensor, beta: float = 1.0, threshold: float = 20.0) -> Tensor:
     """``log(1 + exp(beta * input)) / beta``, or ``input`` where ``beta * input > threshold``."""
-    scaled = input * beta
+    scaled = widened(input) * beta
     return tp.where(scaled > threshold, input, scaled.clamp(max=threshold).exp().log1p() / beta)
 
 
+@op(pointwise())
+def _softplus_backward(grad: Tensor, input: Tensor, beta: float, threshold: float) -> Tensor:
+    scaled = input * beta
+    return tp.where(scaled > threshold, grad, grad * scaled.sigmoid())
+
+
 softplus.vjp(
-    input=lambda grad, input, beta, threshold: tp.where(
-        input * beta > threshold, grad, grad * (input * beta).sigmoid()
-    )
+    input=lambda grad, input, beta, threshold: _softplus_backward(grad, input, beta, threshold)
 )
 
 
-def _shifted(input: Tensor, dim: int) -> Tensor:
-    wide = widened(input)
-    return wide - wide.detach().amax(dim, True) if input.numel() else wide
+@op(pointwise(), namespace=_F)
+def logsigmoid(input: Tensor) -> Tensor:
+    """``log(sigmoid(input))``, computed without overflow."""
+    x = widened(input)
+    return x.clamp(max=0) - (-x.abs()).exp().log1p()
 
 
-@op(like_input)
-def _softmax(input: Tensor, dim: int) -> Tensor:
-    weights = _shifted(input, dim).exp()
-    return (weights / weights.sum(dim, True)).to(input.dtype)
+# It is softplus with a beta of -1.
+logsigmoid.vjp(input=lambda grad, input: _softplus_backward(grad, input, -1, math.inf))
 
 
-@op(like_input)
-def _softmax_backward(grad: Tensor, output: Tensor, dim: int) -> Tensor:
-    return output * (grad - (grad * output).sum(dim, True))
+@op(namespace=_F)
+def softsign(input: Tensor) -> Tensor:
+    """``input / (1 + abs(input))``."""
+    return input / (1 + input.abs())
 
 
-_softmax.vjp(input=lambda grad, out, dim: _softmax_backward(grad, out, dim))
+@op(namespace=_F)
+def tanhshrink(input: Tensor) -> Tensor:
+    """``input - tanh(input)``."""
+    return input - input.tanh()
 
 
-@op(like_input)
-def _log_softmax(input: Tensor, dim: int) -> Tensor:
-    shifted = _shifted(input, dim)
-    return (shifted - shifted.exp().sum(dim, True).log()).to(input.dtype)
+@op(pointwise())
+def _gate(input: Tensor, gate: Tensor) -> Tensor:
+    return input * widened(gate).sigmoid()
 
 
-@op(like_input)
-def _log_softmax_backward(grad: Tensor, output: Tensor, dim: int) -> Tensor:
-    return grad - output.exp() * grad.sum(dim, True)
+@op(pointwise())
+def _gate_backward(grad: Tensor, input: Tensor, gate: Tensor) -> Tensor:
+    opening = gate.sigmoid()
+    return grad * input * opening * (1 - opening)
 
 
-_log_softmax.vjp(input=lambda grad, out, dim: _log_softmax_backward(grad, out, dim))
+_gate.vjp(
+    input=lambda grad, gate: _gate(grad, gate),
+    gate=lambda grad, input, gate: _gate_backward(grad, input, gate),
+)
 
 
-def _as_scores(input: Tensor, dtype: DType | None) -> Tensor:
-    scores = input if dtype is None else input.to(dtype)
-    require_floating(scores)
-    return scores
-
-
-@op(method=True, aliases=["special.softmax"])
-def softmax(input: Tensor, dim: int, dtype: DType | None = None) -> Tensor:
-    """``exp(input)``, scaled to sum to 1 along a dim."""
-    return along(_as_scores(input, dtype), dim, _softmax)
-
-
-@op(method=True, aliases=["special.log_softmax"])
-def log_softmax(input: Tensor, dim: int, dtype: DType | None = None) -> Tensor:
-    """The logarithm of ``softmax``, computed without overflow."""
-    return along(_as_scores(input, dtype), dim, _log_softmax)
-
-
-def class_dim(input: Tensor, dim: int | None, stacklevel: int) -> int:
-    """The dim that programs which give none have always got."""
-    if dim is not None:
-        return dim
-    warnings.warn("an implicit dim for softmax is deprecated; pass dim", stacklevel=stacklevel)
-    return 0 if input.ndim in (0, 1, 3) else 1
-
-
-@op(namespace=_F, name="softmax")
-def _functional_softmax(
-    input: Tensor, dim: int | None = None, _stacklevel: int = 3, dtype: DType | None = None
-) -> Tensor:
-    """``exp(input)``, scaled to sum to 1 along a dim."""
-    return softmax(input, class_dim(input, dim, _stacklevel), dtype)
-
-
-@op(namespace=_F, name="log_softmax")
-def _functional_log_softmax(
-    input: Tensor, dim: int | None = None, _stacklevel: int = 3, dtype: DType | None = None
-) -> Tensor:
-    """The logarithm of ``softmax``, computed without overflow."""
-    return log_softmax(input, class_dim(input, dim, _stacklevel), dtype)
+@op(namespace=_F, method=True)
+def glu(input: Tensor, dim: int = -1) -> Tensor:
+    """The first half along a dim, times the sigmoid of the second half."""
+    if not input.ndim or input.shape[wrap_dim(dim, input.shape)] % 2:
+        raise RuntimeError(f"cannot halve dim {dim} of a tensor of shape {tuple(input.shape)}")
+    require_floating(input)
+    return _gate(*input.split([input.shape[dim] // 2] * 2, dim))

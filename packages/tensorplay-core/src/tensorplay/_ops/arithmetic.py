@@ -6,8 +6,15 @@ import tensorplay as tp
 from tensorplay._C import Tensor
 from tensorplay._families import INT_TO_FLOAT, REAL_RESULT, pointwise
 from tensorplay._ops._common import conjugate, zero_gradient
-from tensorplay._registry import op
-from tensorplay._types import Number, Operand
+from tensorplay._ops._elementwise import as_tensors
+from tensorplay._registry import export, op
+from tensorplay._types import DType, Number, Operand
+
+
+@op()
+def result_type(tensor: Operand, other: Operand) -> DType:
+    """The dtype that arithmetic on the two would give."""
+    return tp._C.result_dtype(tensor, other)
 
 
 @op(pointwise(), method=True, inplace=True, operator="add")
@@ -15,10 +22,11 @@ def add(input: Operand, other: Operand, *, alpha: Number = 1) -> Tensor:
     """``input + alpha * other``."""
 
 
-add.vjp(
-    input=lambda grad: grad,
-    other=lambda grad, alpha: grad if alpha == 1 else grad * conjugate(alpha),
-)
+def _scaled(grad: Tensor, factor: Number) -> Tensor:
+    return grad if factor == 1 else grad * conjugate(factor)
+
+
+add.vjp(input=lambda grad: grad, other=lambda grad, alpha: _scaled(grad, alpha))
 
 
 @op(pointwise(), method=True, inplace=True, operator="sub", aliases=["subtract"])
@@ -28,6 +36,12 @@ def sub(input: Operand, other: Operand, *, alpha: Number = 1) -> Tensor:
 
 
 sub.vjp(input=lambda grad: grad, other=lambda grad, alpha: grad * -conjugate(alpha))
+
+
+@op()
+def rsub(input: Tensor, other: Operand, alpha: Number = 1) -> Tensor:
+    """``other - alpha * input``."""
+    return sub(other, input, alpha=alpha)
 
 
 @op(pointwise(), method=True, inplace=True, operator="mul", aliases=["multiply"])
@@ -50,6 +64,8 @@ true_divide.vjp(
     input=lambda grad, other: grad / conjugate(other),
     other=lambda grad, input, other: -grad * conjugate(input / other / other),
 )
+for _form in ("", "r", "i"):
+    export("Tensor", f"__{_form}div__", getattr(Tensor, f"__{_form}truediv__"))
 
 
 @op(pointwise(), method=True, inplace=True, operator="floordiv")
@@ -128,6 +144,28 @@ def _exponent_gradient(grad: Tensor, input: Operand, exponent: Tensor, out: Tens
 pow.vjp(input=_base_gradient, exponent=_exponent_gradient)
 
 
+def _widest_dtype(input: Operand, exponent: Operand) -> DType:
+    return tp.complex128 if result_type(input, exponent).is_complex else tp.float64
+
+
+@op(method=True)
+def float_power(input: Operand, exponent: Operand) -> Tensor:
+    """``input ** exponent``, in float64 or complex128."""
+    dtype = _widest_dtype(input, exponent)
+    if isinstance(input, Tensor) and not isinstance(exponent, Tensor):
+        return pow(input.to(dtype), exponent)
+    return pow(*as_tensors(dtype, input, exponent))
+
+
+@op(namespace=None, method=True)
+def float_power_(input: Tensor, exponent: Operand) -> Tensor:
+    """``float_power``, in place."""
+    dtype = _widest_dtype(input, exponent)
+    if input.dtype is not dtype:
+        raise RuntimeError(f"the result is {dtype}, but the tensor is {input.dtype}")
+    return pow.inplace(input, exponent)
+
+
 @op(method=True, inplace=True)
 def square(input: Tensor) -> Tensor:
     """``input ** 2``."""
@@ -196,10 +234,26 @@ def addcmul(input: Tensor, tensor1: Tensor, tensor2: Tensor, *, value: Number = 
     return input + value * tensor1 * tensor2
 
 
+addcmul.vjp(
+    input=lambda grad: grad,
+    tensor1=lambda grad, tensor2, value: _scaled(grad * conjugate(tensor2), value),
+    tensor2=lambda grad, tensor1, value: _scaled(grad * conjugate(tensor1), value),
+)
+
+
 @op(pointwise(), method=True, inplace=True)
 def addcdiv(input: Tensor, tensor1: Tensor, tensor2: Tensor, *, value: Number = 1) -> Tensor:
     """``input + value * tensor1 / tensor2``."""
     return input + value * tensor1 / tensor2
+
+
+addcdiv.vjp(
+    input=lambda grad: grad,
+    tensor1=lambda grad, tensor2, value: _scaled(grad / conjugate(tensor2), value),
+    tensor2=lambda grad, tensor1, tensor2, value: (
+        grad * conjugate(-value * (tensor1 / tensor2 / tensor2))
+    ),
+)
 
 
 @op(pointwise(), method=True, inplace=True)
@@ -208,15 +262,20 @@ def lerp(input: Tensor, end: Tensor, weight: Operand) -> Tensor:
     return input + weight * (end - input)
 
 
-@op(pointwise(), method=True, inplace=True)
-def conj_physical(input: Tensor) -> Tensor:
-    """The complex conjugate of each element."""
+lerp.vjp(
+    input=lambda grad, weight: grad * conjugate(1 - weight),
+    end=lambda grad, weight: grad * conjugate(weight),
+    weight=lambda grad, input, end: grad * conjugate(end - input),
+)
 
 
-conj_physical.vjp(input=lambda grad: conjugate(grad))
+@op(pointwise(), method=True, inplace=True, differentiable=0)
+def gcd(input: Tensor, other: Tensor) -> Tensor:
+    """The greatest common divisor of each pair of integers."""
 
 
-@op(method=True)
-def conj(input: Tensor) -> Tensor:
-    """The complex conjugate, as a new tensor; a real tensor is returned as it is."""
-    return conjugate(input)
+@op(method=True, inplace=True)
+def lcm(input: Tensor, other: Tensor) -> Tensor:
+    """The least common multiple of each pair of integers."""
+    divisor = gcd(input, other)
+    return abs(_trunc_divide(input, tp.where(divisor == 0, 1, divisor)) * other)

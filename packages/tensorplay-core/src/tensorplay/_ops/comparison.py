@@ -7,6 +7,8 @@ from typing import Any
 import tensorplay as tp
 from tensorplay._C import Tensor
 from tensorplay._families import BOOL_RESULT, FIRST_IS_CONDITION, pointwise
+from tensorplay._ops._common import require_same_dtype
+from tensorplay._ops._elementwise import require_real
 from tensorplay._registry import op
 from tensorplay._types import Operand
 
@@ -66,6 +68,20 @@ def isinf(input: Tensor) -> Tensor:
 def isfinite(input: Tensor) -> Tensor:
     """Which elements are neither NaN nor infinite."""
     return ~(isnan(input) | isinf(input))
+
+
+@op(method=True)
+def isposinf(input: Tensor) -> Tensor:
+    """Which elements are plus infinity."""
+    require_real(input, error=RuntimeError)
+    return input == tp.inf
+
+
+@op(method=True)
+def isneginf(input: Tensor) -> Tensor:
+    """Which elements are minus infinity."""
+    require_real(input, error=RuntimeError)
+    return input == -tp.inf
 
 
 @op(method=True)
@@ -152,6 +168,28 @@ minimum.vjp(
 )
 
 
+@op(method=True)
+def fmax(input: Tensor, other: Tensor) -> Tensor:
+    """The greater of each pair; NaN only if both are."""
+    require_real(input, other, error=TypeError)
+    return _where((input >= other) | isnan(other), input, other)
+
+
+@op(method=True)
+def fmin(input: Tensor, other: Tensor) -> Tensor:
+    """The lesser of each pair; NaN only if both are."""
+    require_real(input, other, error=TypeError)
+    return _where((input <= other) | isnan(other), input, other)
+
+
+@op(method=True, inplace=True)
+def heaviside(input: Tensor, values: Tensor) -> Tensor:
+    """1 where ``input`` is positive, ``values`` where it is zero, and 0 elsewhere."""
+    require_real(input, values, error=RuntimeError)
+    require_same_dtype(input, values)
+    return _where(input == 0, values, (input > 0).to(input.dtype))
+
+
 @op(pointwise())
 def _clamp(input: Tensor, min: Operand, max: Operand) -> Tensor:
     raised = _where((input < min) | (min != min), min, input)
@@ -178,3 +216,15 @@ def clamp(input: Tensor, min: Operand | None = None, max: Operand | None = None)
             (False, True) if dtype is tp.bool else (tp.iinfo(dtype).min, tp.iinfo(dtype).max)
         )
     return input, lowest if min is None else min, highest if max is None else max
+
+
+@op(method=True, inplace=True, prepares=clamp)
+def clamp_min(input: Tensor, min: Operand) -> Any:
+    """Each element raised to at least ``min``."""
+    return input, min, None
+
+
+@op(method=True, inplace=True, prepares=clamp)
+def clamp_max(input: Tensor, max: Operand) -> Any:
+    """Each element lowered to at most ``max``."""
+    return input, None, max

@@ -1,12 +1,14 @@
-"""Pointwise roots, exponentials, logarithms and circular functions."""
+"""Pointwise roots, exponentials and logarithms."""
 
 from __future__ import annotations
 
 import math
 
+import tensorplay as tp
 from tensorplay._C import Tensor
 from tensorplay._families import INT_TO_FLOAT, pointwise
-from tensorplay._ops._common import conjugate, zero_gradient
+from tensorplay._ops._common import conjugate, widened
+from tensorplay._ops._elementwise import as_inexact
 from tensorplay._registry import op
 
 _floating = pointwise(INT_TO_FLOAT)
@@ -45,41 +47,31 @@ def log(input: Tensor) -> Tensor:
 log.vjp(input=lambda grad, input: grad / conjugate(input))
 
 
+@op(_floating, method=True, inplace=True, aliases=["special.exp2"])
+def exp2(input: Tensor) -> Tensor:
+    """``2 ** input``."""
+    return 2.0**input
+
+
+exp2.vjp(input=lambda grad, out: grad * conjugate(out * math.log(2)))
+
+
 @op(_floating, method=True, inplace=True)
-def sin(input: Tensor) -> Tensor:
-    """The sine of each element."""
+def log2(input: Tensor) -> Tensor:
+    """The logarithm to base 2."""
+    return log(widened(input)) / math.log(2)
 
 
-sin.vjp(input=lambda grad, input: grad * conjugate(input.cos()))
+log2.vjp(input=lambda grad, input: grad / conjugate(input * math.log(2)))
 
 
 @op(_floating, method=True, inplace=True)
-def cos(input: Tensor) -> Tensor:
-    """The cosine of each element."""
+def log10(input: Tensor) -> Tensor:
+    """The logarithm to base 10."""
+    return log(widened(input)) / math.log(10)
 
 
-cos.vjp(input=lambda grad, input: -grad * conjugate(sin(input)))
-
-
-@op(_floating, method=True, inplace=True, aliases=["nn.functional.tanh"])
-def tanh(input: Tensor) -> Tensor:
-    """The hyperbolic tangent of each element."""
-
-
-@op(pointwise())
-def _tanh_backward(grad: Tensor, output: Tensor) -> Tensor:
-    return grad * conjugate(1 - output * output)
-
-
-tanh.vjp(
-    input=lambda grad, out: (_tanh_backward.decompose if out.is_complex() else _tanh_backward)(
-        grad, out
-    )
-)
-_tanh_backward.vjp(
-    grad=lambda grad, output: _tanh_backward(grad, output),
-    output=lambda grad, grad_, output: -2 * grad * grad_ * output,
-)
+log10.vjp(input=lambda grad, input: grad / conjugate(input * math.log(10)))
 
 
 @op(_floating, method=True, inplace=True, aliases=["special.expit", "nn.functional.sigmoid"])
@@ -100,22 +92,6 @@ sigmoid.vjp(
 )
 
 
-@op(_floating, method=True, inplace=True, aliases=["special.erf"])
-def erf(input: Tensor) -> Tensor:
-    """The error function of each element."""
-
-
-erf.vjp(input=lambda grad, input: 2 / math.sqrt(math.pi) * exp(-input * input) * grad)
-
-
-@op(_floating, method=True, inplace=True, aliases=["special.erfinv"])
-def erfinv(input: Tensor) -> Tensor:
-    """The inverse of ``erf``."""
-
-
-erfinv.vjp(input=lambda grad, out: math.sqrt(math.pi) / 2 * exp(out * out) * grad)
-
-
 @op(_floating, method=True, inplace=True, aliases=["special.log1p"])
 def log1p(input: Tensor) -> Tensor:
     """``log(1 + input)``, accurate near zero."""
@@ -132,9 +108,29 @@ def expm1(input: Tensor) -> Tensor:
 expm1.vjp(input=lambda grad, out: grad * conjugate(out + 1))
 
 
-@op(pointwise(), method=True, inplace=True)
-def floor(input: Tensor) -> Tensor:
-    """Each element rounded down."""
+@op(pointwise(), method=True)
+def logaddexp(input: Tensor, other: Tensor) -> Tensor:
+    """``log(exp(input) + exp(other))``, computed without overflow."""
 
 
-floor.vjp(input=zero_gradient)
+logaddexp.vjp(
+    input=lambda grad, input, other: grad * conjugate(sigmoid(input - other)),
+    other=lambda grad, input, other: grad * conjugate(sigmoid(other - input)),
+)
+
+
+@op(pointwise(), method=True)
+def logaddexp2(input: Tensor, other: Tensor) -> Tensor:
+    """``log2(2 ** input + 2 ** other)``, computed without overflow."""
+    dtype = tp.result_type(input, other)
+    if not dtype.is_floating_point:
+        raise NotImplementedError(f"expected floating point tensors, but got {dtype}")
+    _, (a, b) = as_inexact(input, other)
+    gap = tp.where(a == b, 0, (a - b).abs())  # equal infinities have no difference
+    return tp.maximum(a, b) + log1p(exp2(-gap)) / math.log(2)
+
+
+logaddexp2.vjp(
+    input=lambda grad, input, other: grad / (1 + exp2(other - input)),
+    other=lambda grad, input, other: grad / (1 + exp2(input - other)),
+)

@@ -1,5 +1,7 @@
 #include "cpu/reduce.h"
 
+#include <cmath>
+
 #include "cpu/allocator.h"
 #include "cpu/loop_nest.h"
 #include "cpu/pool.h"
@@ -153,8 +155,10 @@ class Reduction {
 
   void write(Tally& tally, const Cursor& group) const {
     const i64 outputs = outputs_at(group);
-    if (finish_ == Finish::Average) {
-      double* sums = reinterpret_cast<double*>(tally.results.bytes);
+    double* sums = reinterpret_cast<double*>(tally.results.bytes);
+    if (finish_ == Finish::Root) {
+      for (i64 i = 0; i < outputs; ++i) sums[i] = std::sqrt(sums[i]);
+    } else if (finish_ == Finish::Average) {
       const double divisor = length_;
       for (i64 i = 0, end = outputs * size_of(reducer_.result) / 8; i < end; ++i)
         sums[i] /= divisor;

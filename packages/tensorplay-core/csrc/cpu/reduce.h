@@ -31,6 +31,7 @@ struct Reducer {
 enum class Finish {
   Plain,
   Average,   // divides by the number of elements; the results are doubles or pairs of them
+  Root,      // takes the square root; the results are doubles
   NonEmpty,  // there is no result without an element
 };
 

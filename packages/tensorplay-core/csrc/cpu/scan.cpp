@@ -154,7 +154,47 @@ bool scan(const Call& call, bool with_indices = false) {
   return true;
 }
 
+// Each element of a block of shape (length, inner) adds its factor times the result before it.
+template <class T>
+void carry_through(const T* terms, const T* factors, T* out, i64 length, i64 inner, bool forwards) {
+  const i64 step = forwards ? inner : -inner;
+  i64 row = forwards ? 0 : (length - 1) * inner;
+  std::copy_n(terms + row, inner, out + row);
+  if (inner == 1) {
+    Accumulator<T> carried = terms[row];
+    while (row += step, --length) {
+      carried = Accumulator<T>(terms[row]) + Accumulator<T>(factors[row]) * carried;
+      out[row] = T(carried);
+    }
+    return;
+  }
+  while (row += step, --length) {
+    for (i64 at = row; at < row + inner; ++at) out[at] = terms[at] + factors[at] * out[at - step];
+  }
+}
+
 }  // namespace
+
+TP_KERNEL(_linear_scan) {
+  const View &out = call.out(), &input = call[0].tensor(), &factors = call[1].tensor();
+  const int dim = checked_dim(call[2], input);
+  const bool forwards = call[3].flag();
+  require_fit(same_shape(out, input) && same_shape(out, factors));
+  i64 inner = 1;
+  for (int i = dim + 1; i < input.ndim; ++i) inner *= input.shape[i];
+  const i64 length = input.shape[dim], block = length * inner;
+  return with_type_among<float, double, std::complex<float>, std::complex<double>>(
+      arithmetic_dtype(out.dtype), [&]<class T>() {
+        const Dense<T> terms(input), scales(factors), to(out, Dense<T>::Use::Write);
+        parallel_for(input.numel / block, 8192 / block + 1, [&](i64 begin, i64 end) {
+          for (i64 at = begin * block; at < end * block; at += block) {
+            carry_through<T>(terms.data() + at, scales.data() + at, to.data() + at, length, inner,
+                             forwards);
+          }
+        });
+        to.write_back();
+      });
+}
 
 TP_KERNEL(_cumsum) {
   return scan<Sum, float, double, int32_t, i64, std::complex<float>, std::complex<double>>(call);

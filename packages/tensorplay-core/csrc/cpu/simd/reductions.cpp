@@ -53,6 +53,39 @@ struct Extreme {
   }
 };
 
+// What is combined in place of each element. All but Itself are for real floats.
+struct Itself {
+  template <class T>
+  TP_INLINE T operator()(T x) const {
+    return x;
+  }
+};
+
+struct Square {
+  template <class T>
+  TP_INLINE T operator()(T x) const {
+    return x * x;
+  }
+};
+
+struct Magnitude {
+  template <class T>
+  TP_INLINE T operator()(T x) const {
+    if constexpr (std::is_floating_point_v<T>) {
+      return std::abs(x);
+    } else {
+      using Bits = decltype(x < x);
+      return T(Bits(x) & ~Bits(-T{}));
+    }
+  }
+};
+
+// The greatest of magnitudes. Lanes are padded with the identity before their magnitude is taken.
+struct Peak : Extreme<true> {
+  template <class T>
+  static constexpr T kIdentity = T(0);
+};
+
 // Combines kCount values pairwise.
 template <int kCount, int kFirst = 0, class Op, class Get>
 TP_INLINE auto combine_tree(Op op, const Get& get) {
@@ -65,9 +98,10 @@ TP_INLINE auto combine_tree(Op op, const Get& get) {
 }
 
 // Two levels of trees keep the chain of roundings, and of dependent instructions, short.
-template <class Op, class T>
+template <class Op, class Term = Itself, class T>
 TP_INLINE T combine_run(const T* run, i64 length) {
   constexpr Op op;
+  constexpr Term term;
   constexpr T identity = Op::template kIdentity<T>;
   if constexpr (kIsComplex<T>) {
     T total = run[0];
@@ -79,14 +113,15 @@ TP_INLINE T combine_run(const T* run, i64 length) {
     while (length >= 8 * kStep) {
       Vec<T> partial = splat(identity);
       for (int trees = 0; trees < 16 && length >= 8 * kStep; ++trees) {
-        partial = op(combine_tree<8>(op, [&](int i) { return load(run + i * kStep); }), partial);
+        partial =
+            op(combine_tree<8>(op, [&](int i) { return term(load(run + i * kStep)); }), partial);
         run += 8 * kStep, length -= 8 * kStep;
       }
       total = op(partial, total);
     }
     Vec<T> rest = splat(identity);
-    if (length % kStep) rest = load_first(run + (length & -kStep), length % kStep, identity);
-    for (; length >= kStep; run += kStep, length -= kStep) rest = op(load(run), rest);
+    if (length % kStep) rest = term(load_first(run + (length & -kStep), length % kStep, identity));
+    for (; length >= kStep; run += kStep, length -= kStep) rest = op(term(load(run)), rest);
     return fold_lanes(op(total, rest), op);
   }
 }
@@ -102,7 +137,7 @@ TP_INLINE void in_bundles(i64 length, const Add& add) {
 }
 
 // Results are kept as Wide.
-template <class Op, class T, class Wide = T>
+template <class Op, class T, class Wide = T, class Term = Itself>
 struct Fold {
   using Input = T;
   using Result = Wide;
@@ -116,7 +151,7 @@ struct Fold {
     const Block block = shared;
     Wide* results = array_in<Wide>(tally.results);
     for (i64 i = 0; i < block.outputs; ++i) {
-      results[i] = Op()(results[i], Wide(combine_run<Op>(run_of<T>(block, i), block.length)));
+      results[i] = Op()(results[i], Wide(combine_run<Op, Term>(run_of<T>(block, i), block.length)));
     }
   }
 
@@ -126,7 +161,7 @@ struct Fold {
     in_bundles(block.length, [=]<int kCount>(i64 first) {
       TP_INDEPENDENT_ITERATIONS
       for (i64 i = 0; i < block.outputs; ++i) {
-        const auto element = [&](int run) { return run_of<T>(block, first + run)[i]; };
+        const auto element = [&](int run) { return Term()(run_of<T>(block, first + run)[i]); };
         results[i] = Op()(results[i], Wide(combine_tree<kCount>(Op(), element)));
       }
     });
@@ -316,6 +351,16 @@ bool accumulate(const Call& call, Finish finish) {
   return true;
 }
 
+template <class Op, class Term>
+bool measure(const Call& call, Finish finish) {
+  const bool served = with_type_among<float, double>(reducing_dtype(call), [&]<class T>() {
+    using Wide = std::conditional_t<std::is_same_v<Op, Sum>, double, T>;
+    reduce(call, kReducer<Fold<Op, T, Wide, Term>>, call.compute, finish);
+  });
+  if (!served) fail_unsupported(call.compute);
+  return true;
+}
+
 // Bytes that are 0 or 1 have the same extremes as the truth values they stand for.
 template <bool kAny>
 struct Truth : Fold<Extreme<kAny>, uint8_t> {
@@ -360,6 +405,10 @@ TP_KERNEL(mean) {
   if (!is_inexact(call.compute)) fail_unsupported(call.compute);
   return accumulate<Sum>(call, Finish::Average);
 }
+
+TP_KERNEL(_euclidean_norm) { return measure<Sum, Square>(call, Finish::Root); }
+TP_KERNEL(_taxicab_norm) { return measure<Sum, Magnitude>(call, Finish::Plain); }
+TP_KERNEL(_maximum_norm) { return measure<Peak, Magnitude>(call, Finish::NonEmpty); }
 
 TP_KERNEL(any) { return reduce_truth<true>(call, Finish::Plain); }
 TP_KERNEL(all) { return reduce_truth<false>(call, Finish::Plain); }

@@ -2,15 +2,17 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable
 from typing import Any
 
 import tensorplay as tp
 from tensorplay._C import Tensor
 from tensorplay._families import shaped
-from tensorplay._ops._common import with_size, wrap_dim
+from tensorplay._ops._common import with_size, wrap_dim, wrap_dims
+from tensorplay._ops.reductions import gathered_last, kept_shape
 from tensorplay._registry import op
-from tensorplay._types import Ints
+from tensorplay._types import Ints, Operand
 
 
 def along(input: Tensor, dim: int, run: Callable[[Tensor, int], Any]) -> Any:
@@ -76,3 +78,181 @@ _topk.vjp(input=picked_gradient)
 def topk(input: Tensor, k: int, dim: int = -1, largest: bool = True, sorted: bool = True) -> Any:
     """The ``k`` greatest or least elements along a dim, and where they were; always sorted."""
     return along(input, dim, lambda tensor, at: _topk(tensor, k, at, largest))
+
+
+@op(method=True)
+def msort(input: Tensor) -> Tensor:
+    """The elements in order along the first dim."""
+    return sort(input, 0).values
+
+
+def _pick(input: Tensor, dim: int, keepdim: bool, choose: Callable[[Tensor], Any]) -> Any:
+    """One element of each row, and its index. ``choose`` gets sorted rows and gives the ranks."""
+    dim = wrap_dim(dim, input.shape)
+    if input.ndim and not input.size(dim):
+        raise IndexError(
+            f"expected reduction dim {dim} to have non-zero size, but the shape is "
+            f"{tuple(input.shape)}"
+        )
+    rows = input.transpose(dim, -1) if input.ndim else input.view(1)
+    ordered, order = _sort(rows.detach(), rows.ndim - 1, False)
+    ranks = choose(ordered)
+    indices = order.gather(-1, ranks) if isinstance(ranks, Tensor) else order.narrow(-1, ranks, 1)
+    indices = indices.transpose(dim, -1).clone(memory_format=tp.contiguous_format)
+    if not input.ndim:
+        return input.clone(), indices.view(())
+    values = input.gather(dim, indices)
+    return (values, indices) if keepdim else (values.squeeze(dim), indices.squeeze(dim))
+
+
+@op(method=True, returns=("values", "indices"))
+def kthvalue(input: Tensor, k: int, dim: int = -1, keepdim: bool = False) -> Any:
+    """The ``k``-th least element along a dim, counting from 1, and where it is."""
+
+    def choose(ordered: Tensor) -> int:
+        if not 1 <= k <= ordered.size(-1):
+            raise RuntimeError(
+                f"selected number k out of range: {k}, for a dim of size {ordered.size(-1)}"
+            )
+        return k - 1
+
+    return _pick(input, dim, keepdim, choose)
+
+
+def _end_of_longest_run(ordered: Tensor) -> Tensor:
+    places = tp.arange(ordered.size(-1), device=ordered.device)
+    starts = tp.zeros_like(ordered, dtype=tp.int64)
+    starts[..., 1:] = (ordered[..., 1:] != ordered[..., :-1]) * places[1:]
+    return (places - starts.cummax(-1).values).argmax(-1, True)
+
+
+@op(method=True, returns=("values", "indices"))
+def mode(input: Tensor, dim: int = -1, keepdim: bool = False) -> Any:
+    """The commonest element along a dim, the least if several are, and the last place it is."""
+    return _pick(input, dim, keepdim, _end_of_longest_run)
+
+
+def _known_count(ordered: Tensor) -> Tensor:
+    """How many elements of each row come before its NaNs."""
+    return ordered.size(-1) - ordered.isnan().sum(-1, True)
+
+
+def _median(input: Tensor, dim: int | None, keepdim: bool, skips_nan: bool) -> Any:
+    def choose(ordered: Tensor) -> Any:
+        length = ordered.size(-1)
+        if not ordered.is_floating_point():
+            return (length - 1) // 2
+        known = _known_count(ordered)
+        if skips_nan:
+            return (known - 1).clamp(min=0) // 2
+        return known.masked_fill(known == length, (length - 1) // 2)
+
+    if dim is not None:
+        return _pick(input, dim, keepdim, choose)
+    if keepdim:
+        raise TypeError("keepdim needs a dim")
+    if not input.numel():
+        return input.new_full((), math.nan, dtype=tp.float32).to(input.dtype)
+    middle = _pick(input.detach().reshape(-1), 0, False, choose)[0]
+    return _shared_among_equals(input, middle)
+
+
+@op(shaped(lambda input, value: value))
+def _shared_among_equals(input: Tensor, value: Tensor) -> Tensor:
+    """``value``, as a function of the elements that are equal to it."""
+    return value.clone()
+
+
+def _equal_shares(grad: Tensor, input: Tensor, out: Tensor) -> Tensor:
+    chosen = (input == out) | (input.isnan() & out.isnan())
+    return chosen * (grad / chosen.sum())
+
+
+_shared_among_equals.vjp(input=_equal_shares, value=None)
+
+
+@op(method=True, returns=("values", "indices"))
+def median(input: Tensor, dim: int | None = None, keepdim: bool = False) -> Any:
+    """The middle element, or the lower of two; along a dim, those and their indices."""
+    return _median(input, dim, keepdim, skips_nan=False)
+
+
+@op(method=True, returns=("values", "indices"))
+def nanmedian(input: Tensor, dim: int | None = None, keepdim: bool = False) -> Any:
+    """``median`` of the elements that are not NaN."""
+    return _median(input, dim, keepdim, skips_nan=True)
+
+
+_ROUNDINGS = {"lower": "floor", "higher": "ceil", "nearest": "round"}
+
+
+def _fractions(input: Tensor, q: Operand) -> Tensor:
+    if not isinstance(q, Tensor):
+        if isinstance(q, complex) or not 0 <= q <= 1:
+            raise RuntimeError(f"q must be between 0 and 1, but got {q}")
+        return input.new_full((), q)
+    if q.ndim > 1 or q.dtype is not input.dtype:
+        raise RuntimeError(
+            f"q must be a number or a vector of {input.dtype}, but is {q.dtype} with shape "
+            f"{tuple(q.shape)}"
+        )
+    if not q.is_meta and (outside := ~((q >= 0) & (q <= 1))).any():
+        raise RuntimeError(f"q must be between 0 and 1, but holds {q[outside][0].item()}")
+    return q
+
+
+def _quantile(
+    input: Tensor, q: Operand, dim: int | None, keepdim: bool, interpolation: str, skips_nan: bool
+) -> Tensor:
+    if interpolation not in ("linear", "midpoint", *_ROUNDINGS):
+        raise RuntimeError(
+            "interpolation must be 'linear', 'lower', 'higher', 'midpoint' or 'nearest', but got "
+            f"{interpolation!r}"
+        )
+    if input.dtype not in (tp.float32, tp.float64) or not input.numel():
+        raise RuntimeError(
+            f"expected a non-empty tensor of float32 or float64, but got {input.dtype} with shape "
+            f"{tuple(input.shape)}"
+        )
+    q = _fractions(input, q)
+    dims = wrap_dims(None if dim is None else (dim,), input.shape)
+    ordered = sort(gathered_last(input, dims)).values
+    length, known = ordered.size(-1), _known_count(ordered)
+    # float32 cannot name every place of a longer row.
+    ranks = q.reshape(-1).to(tp.float64 if length > 2**24 else q.dtype) * (known - 1).clamp(min=0)
+    if not skips_nan:
+        ranks = ranks.masked_fill(known < length, length - 1)
+    if interpolation in _ROUNDINGS:
+        values = ordered.gather(-1, getattr(ranks, _ROUNDINGS[interpolation])().long())
+    else:
+        below, above = ranks.long(), ranks.ceil().long()
+        weight = (ranks - below).to(input.dtype) if interpolation == "linear" else 0.5
+        values = ordered.gather(-1, below).lerp(ordered.gather(-1, above), weight)
+    shape = kept_shape(input.shape, dims) if keepdim else values.shape[:-1]
+    return values.movedim(-1, 0).reshape((*q.shape, *shape)).contiguous()
+
+
+@op(method=True, autocast="float32")
+def quantile(
+    input: Tensor,
+    q: Operand,
+    dim: int | None = None,
+    keepdim: bool = False,
+    *,
+    interpolation: str = "linear",
+) -> Tensor:
+    """The value that a fraction ``q`` of the elements lie below. A vector adds a first dim."""
+    return _quantile(input, q, dim, keepdim, interpolation, skips_nan=False)
+
+
+@op(method=True, autocast="float32")
+def nanquantile(
+    input: Tensor,
+    q: Operand,
+    dim: int | None = None,
+    keepdim: bool = False,
+    *,
+    interpolation: str = "linear",
+) -> Tensor:
+    """``quantile`` of the elements that are not NaN."""
+    return _quantile(input, q, dim, keepdim, interpolation, skips_nan=True)

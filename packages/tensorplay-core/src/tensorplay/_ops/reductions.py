@@ -2,9 +2,7 @@
 
 from __future__ import annotations
 
-import builtins
 import math
-import warnings
 from typing import Any
 
 import tensorplay as tp
@@ -17,12 +15,16 @@ from tensorplay._registry import op
 from tensorplay._types import DType, Ints, Number, Sizes
 
 
+def kept_shape(shape: Ints, dims: Ints) -> Ints:
+    """The shape after reducing the wrapped ``dims`` with ``keepdim``."""
+    return tuple(1 if at in dims else size for at, size in enumerate(shape))
+
+
 def restore_dims(reduced: Tensor, shape: Ints, dim: Ints | None, keepdim: bool) -> Tensor:
     """Put a reduction's dims back, with size 1, so that it broadcasts against its input."""
     if keepdim or not dim or not shape:
         return reduced
-    dims = wrap_dims(dim, shape)
-    return reduced.reshape([1 if at in dims else size for at, size in enumerate(shape)])
+    return reduced.reshape(kept_shape(shape, wrap_dims(dim, shape)))
 
 
 def gathered_last(input: Tensor, dims: Ints) -> Tensor:
@@ -206,6 +208,12 @@ def min(
     return _extreme(input, dim, keepdim, other, greatest=False)
 
 
+@op(method=True, returns=("min", "max"))
+def aminmax(input: Tensor, *, dim: int | None = None, keepdim: bool = False) -> Any:
+    """The least and the greatest element, along a dim or of all."""
+    return amin(input, dim, keepdim), amax(input, dim, keepdim)
+
+
 _truth = reduction(family.TRUTH_RESULT | family.EMPTY_MEANS_NONE)
 
 
@@ -219,68 +227,50 @@ def all(input: Tensor, dim: Ints | None = None, keepdim: bool = False) -> Tensor
     """Whether every element is non-zero, over some dims or all."""
 
 
-@op(reduction(family.NEEDS_INEXACT))
-def _squared_deviation(input: Tensor, dim: Ints | None, keepdim: bool) -> Tensor:
-    return sum((input - mean(input, dim, True)).square(), dim, keepdim)
-
-
-_squared_deviation.vjp(
-    input=lambda grad, input, dim, keepdim: (
-        2 * restore_dims(grad, input.shape, dim, keepdim) * (input - mean(input, dim, True))
-    )
-)
-
-
-def _as_dims(dim: Any) -> Any:
-    return dim if dim is None or isinstance(dim, list | tuple) else (dim,)
-
-
-def variance(
-    input: Tensor, dim: Any, unbiased: bool | None, keepdim: bool, correction: Number
-) -> Tensor:
-    """In the dtype that arithmetic runs in."""
-    if isinstance(dim, bool):
-        dim, unbiased = None, dim
-    if unbiased is not None and correction is not None:
-        raise TypeError("give 'unbiased' or 'correction', not both")
-    parts = (input.real, input.imag) if input.is_complex() else (widened(input),)
-    totals = [_squared_deviation(part, dim, keepdim) for part in parts]
-    count = reduced_count(input.shape, _as_dims(dim))
-    freedom = count - (unbiased is not False if correction is None else correction)
-    if freedom <= 0:
-        warnings.warn(f"degrees of freedom is <= 0 for {count} elements", stacklevel=3)
-    return builtins.sum(totals[1:], totals[0]) / builtins.max(freedom, 0)
+@op(method=True)
+def count_nonzero(input: Tensor, dim: Ints | None = None) -> Tensor:
+    """How many elements are not zero, over some dims or all."""
+    return sum(input.bool(), dim)
 
 
 @op(method=True)
-def var(
-    input: Tensor,
-    dim: Any = None,
-    unbiased: bool | None = None,
-    keepdim: bool = False,
-    *,
-    correction: Number | None = None,
+def nansum(
+    input: Tensor, dim: Ints | None = None, keepdim: bool = False, *, dtype: DType | None = None
 ) -> Tensor:
-    """The variance over some dims, or all, dividing by the count less ``correction`` (1)."""
-    return variance(input, dim, unbiased, keepdim, correction).to(input.dtype.to_real())
-
-
-def flat_root(squares: Tensor) -> Tensor:
-    """The square root, with a gradient of 0 rather than infinity at 0."""
-    if not squares.requires_grad:
-        return squares.sqrt()
-    zero = squares == 0
-    return squares.masked_fill(zero, 1).sqrt().masked_fill(zero, 0)
+    """``sum``, counting NaN as zero."""
+    known = input.masked_fill(input.isnan(), 0) if is_inexact(input.dtype) else input
+    return sum(known, dim, keepdim, dtype=dtype)
 
 
 @op(method=True)
-def std(
-    input: Tensor,
-    dim: Any = None,
-    unbiased: bool | None = None,
-    keepdim: bool = False,
-    *,
-    correction: Number | None = None,
+def nanmean(
+    input: Tensor, dim: Ints | None = None, keepdim: bool = False, *, dtype: DType | None = None
 ) -> Tensor:
-    """The square root of ``var``."""
-    return flat_root(variance(input, dim, unbiased, keepdim, correction)).to(input.dtype.to_real())
+    """The mean of the elements that are not NaN, over some dims or all."""
+    for kind in (input.dtype, dtype or input.dtype):
+        if not is_inexact(kind):
+            raise RuntimeError(f"the dtype must be floating point or complex, but got {kind}")
+    values = input.to(dtype or input.dtype)
+    total = nansum(widened(values), dim, keepdim)
+    return (total / sum(~values.isnan(), dim, keepdim)).to(values.dtype)
+
+
+@op(method=True)
+def hash_tensor(input: Tensor, dim: Ints = (), *, keepdim: bool = False, mode: int = 0) -> Tensor:
+    """The exclusive or of the elements' bits, each widened to 64, over some dims or all."""
+    if mode != 0:
+        raise RuntimeError(f"the only mode is 0, but got {mode}")
+    if input.is_complex():
+        raise NotImplementedError(f"expected a real tensor, but got {input.dtype}")
+    if not reduced_count(input.shape, dim):
+        raise (IndexError if dim else RuntimeError)(
+            f"expected the reduced dims to have non-zero size, but the shape is {tuple(input.shape)}"
+        )
+    dims = wrap_dims(dim, input.shape)
+    bits = input.detach().double().view(tp.int64) if input.is_floating_point() else input.long()
+    bits = gathered_last(bits, dims)
+    while (length := bits.size(-1)) > 1:
+        first, second, odd = bits.split([length // 2, length // 2, length % 2], -1)
+        bits = tp.cat([first ^ second, odd], -1)
+    hashes = bits.squeeze(-1).to(tp.uint64)
+    return hashes.reshape(kept_shape(input.shape, dims)) if keepdim else hashes

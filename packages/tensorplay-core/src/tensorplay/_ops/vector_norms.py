@@ -120,7 +120,9 @@ def _norm(
     if not isinstance(p, str):
         return vector_norm(input, 2 if p is None else p, dim, keepdim, dtype=dtype)
     if p == "fro":
-        return vector_norm(input, 2, dim, keepdim, dtype=dtype)
+        return frobenius_norm(
+            input if dtype is None else _cast_for_norm(input, dtype), dim or (), keepdim
+        )
     if p != "nuc":
         raise RuntimeError(f"the order must be a number, 'fro' or 'nuc', but got {p!r}")
     if dim is None and input.ndim != 2:
@@ -136,6 +138,30 @@ def norm(self: Tensor, *args: Any, **kwargs: Any) -> Tensor:
     if len(args) == 1:
         return _norm(self, dim=args[0], **kwargs)
     return _norm(self, args[1], args[0], *args[2:], **kwargs)
+
+
+@op()
+def frobenius_norm(input: Tensor, dim: Ints, keepdim: bool = False) -> Tensor:
+    """The norm of order 2 over one or two dims."""
+    if len(dim) > 2:
+        raise RuntimeError(f"expected at most 2 dims, but got {dim}")
+    return vector_norm(input, 2, dim, keepdim)
+
+
+@op()
+def nuclear_norm(input: Tensor, dim: Any = None, keepdim: bool = False) -> Tensor:
+    """The sum of the singular values of a matrix, or of those that two dims hold."""
+    return _norm(input, "nuc", *((None, dim) if isinstance(dim, bool) else (dim, keepdim)))
+
+
+@op()
+def norm_except_dim(v: Tensor, pow: int = 2, dim: int = 0) -> Tensor:
+    """The norm of each slice along a dim, shaped to broadcast; with a dim of -1, of the whole."""
+    if dim == -1:
+        return vector_norm(v, pow)
+    dim = wrap_dim(dim, v.shape)
+    others = [at for at in range(v.ndim + 1) if at != dim]
+    return vector_norm(v.unsqueeze(-1), pow, others, True).squeeze(-1)
 
 
 @op(method=True)

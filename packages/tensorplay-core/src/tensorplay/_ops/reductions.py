@@ -264,7 +264,7 @@ def hash_tensor(input: Tensor, dim: Ints = (), *, keepdim: bool = False, mode: i
         raise NotImplementedError(f"expected a real tensor, but got {input.dtype}")
     if not reduced_count(input.shape, dim):
         raise (IndexError if dim else RuntimeError)(
-            f"expected the reduced dims to have non-zero size, but the shape is {tuple(input.shape)}"
+            f"expected reduction dims of non-zero size, but the shape is {tuple(input.shape)}"
         )
     dims = wrap_dims(dim, input.shape)
     bits = input.detach().double().view(tp.int64) if input.is_floating_point() else input.long()

@@ -51,7 +51,7 @@ def searchsorted(
     side: str | None = None,
     sorter: Tensor | None = None,
 ) -> Tensor:
-    """Where each value would go to keep a row sorted: before its equals, or with ``right`` after."""
+    """Where each value would go in a sorted row: before its equals, or with ``right`` after."""
     if side not in (None, "left", "right"):
         raise RuntimeError(f"side must be 'left' or 'right', but got {side!r}")
     if right and side == "left":

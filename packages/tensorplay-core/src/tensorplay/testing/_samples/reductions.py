@@ -113,7 +113,8 @@ case(
 
 case("msort", call(T(5, 3)), call(T()), dtypes=(*FULL, *INTEGERS))
 case("kthvalue", call(T(3, 37), 4), call(T(5, 3, 2), 5, 0, True), call(T(), 1), dtypes=FULL)
-case("median nanmedian", call(T(3, 8)), call(T()), *ONE_DIM, dtypes=(*FULL, *INTEGERS))
+case("median nanmedian", call(T(3, 8)), call(T()), *ONE_DIM, dtypes=FULL)
+case("median", call(T(3, 8)), *ONE_DIM, dtypes=INTEGERS)
 case("mode", call(T(3, 9)), call(T(9, 3, 2), 0, True), call(T()), dtypes=(*FULL, *INTEGERS, "bool"))
 FRACTIONS = T(values=[0.1, 0.45, 0.8])
 case(

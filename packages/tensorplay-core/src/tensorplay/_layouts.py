@@ -62,3 +62,9 @@ def strides_for(shape: tuple[int, ...], order: memory_format | None) -> tuple[in
         )
     batch, *spatial, channel = _C.row_major_strides((shape[0], *shape[2:], shape[1]))
     return (batch, channel, *spatial)
+
+
+def strides_in_order(shape: tuple[int, ...], dims: tuple[int, ...]) -> tuple[int, ...]:
+    """Dense strides under which the dims lie in memory in that order, outermost first."""
+    strides = _C.row_major_strides(tuple(shape[dim] for dim in dims))
+    return tuple(stride for _, stride in sorted(zip(dims, strides, strict=True)))

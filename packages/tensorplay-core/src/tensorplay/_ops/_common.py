@@ -58,3 +58,12 @@ def require_same_dtype(*tensors: Tensor | None) -> None:
 def zero_gradient(grad: Tensor) -> Tensor:
     """The formula of an input that the result does not vary with."""
     return grad.new_zeros(grad.shape)
+
+
+def tensor_list(given: tuple[Any, ...]) -> tuple[Tensor, ...]:
+    """The tensors of a ``*tensors`` parameter, which may also come as one list."""
+    tensors = tuple(given[0]) if len(given) == 1 and isinstance(given[0], list | tuple) else given
+    for position, each in enumerate(tensors):
+        if not isinstance(each, Tensor):
+            raise TypeError(f"expected Tensor as element {position}, not {type(each).__name__}")
+    return tensors

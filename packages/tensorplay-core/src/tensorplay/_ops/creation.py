@@ -2,15 +2,12 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Callable
-from typing import Any
 
-import tensorplay as tp
 from tensorplay import _C, _layouts
 from tensorplay._C import Tensor
-from tensorplay._families import Family, overwrite
-from tensorplay._layouts import strides_for
+from tensorplay._families import Family
+from tensorplay._layouts import strides_for, strides_in_order
 from tensorplay._ops.copies import fill
 from tensorplay._registry import op
 from tensorplay._types import Device, DType, Ints, Layout, MemoryFormat, Number, Sizes
@@ -190,40 +187,6 @@ def new_full(
     return finish(fill.inplace(made, fill_value), layout, requires_grad, pin_memory)
 
 
-@op(overwrite, differentiable=0)
-def _arange(input: Tensor, start: Number, step: Number) -> Tensor: ...
-
-
-@op()
-def arange(
-    start: Number = None,
-    end: Number = None,
-    step: Number = 1,
-    *,
-    dtype: DType | None = None,
-    layout: Layout | None = None,
-    device: Device | None = None,
-    requires_grad: bool = False,
-    pin_memory: bool = False,
-) -> Tensor:
-    """``start``, ``start + step``, ... up to but not including ``end``. One argument is the end."""
-    if start is None and end is None:
-        raise TypeError("missing required argument 'end'")
-    start, end = (0, start) if end is None else (start or 0, end)
-    if (
-        not step
-        or not (math.isfinite(start) and math.isfinite(end))
-        or not (end - start) / step >= 0
-    ):
-        raise RuntimeError(f"cannot count from {start} to {end} in steps of {step}")
-    whole = all(isinstance(each, int) for each in (start, end, step))
-    if dtype is tp.int64 and not whole and int(step):
-        start, end, step, whole = int(start), int(end), int(step), True
-    count = -((start - end) // step) if whole else math.ceil(min((end - start) / step, 2.0**63))
-    made = _empty((count,), None, dtype or (tp.int64 if whole else None), device)
-    return finish(_arange.inplace(made, start, step), layout, requires_grad, pin_memory)
-
-
 @op()
 def eye(
     n: int,
@@ -241,22 +204,34 @@ def eye(
     return finish(made, layout, requires_grad, pin_memory)
 
 
-def _triangle(input: Tensor, keep: Callable[[Any, Any], Tensor], diagonal: int) -> Tensor:
-    if input.ndim < 2:
-        raise RuntimeError(
-            f"the input must have at least 2 dimensions, but has shape {tuple(input.shape)}"
-        )
-    rows, columns = (arange(size, device=input.device) for size in input.shape[-2:])
-    return tp.where(keep(columns - diagonal, rows.unsqueeze(1)), input, False)
+@op()
+def scalar_tensor(
+    s: Number,
+    *,
+    dtype: DType | None = None,
+    layout: Layout | None = None,
+    device: Device | None = None,
+    requires_grad: bool = False,
+    pin_memory: bool = False,
+) -> Tensor:
+    """A 0-d tensor, of the default dtype whatever the number's type."""
+    made = fill.inplace(_empty((), None, dtype, device), s)
+    return finish(made, layout, requires_grad, pin_memory)
 
 
-@op(method=True, inplace=True)
-def tril(input: Tensor, diagonal: int = 0) -> Tensor:
-    """Each matrix with zeros above a diagonal."""
-    return _triangle(input, tp.le, diagonal)
-
-
-@op(method=True, inplace=True)
-def triu(input: Tensor, diagonal: int = 0) -> Tensor:
-    """Each matrix with zeros below a diagonal."""
-    return _triangle(input, tp.ge, diagonal)
+@op()
+def empty_permuted(
+    size: Ints,
+    physical_layout: Ints,
+    *,
+    dtype: DType | None = None,
+    layout: Layout | None = None,
+    device: Device | None = None,
+    requires_grad: bool = False,
+    pin_memory: bool = False,
+) -> Tensor:
+    """A tensor of unset values whose dims lie in memory in the order given, outermost first."""
+    if sorted(physical_layout) != list(range(len(size))):
+        raise RuntimeError(f"{physical_layout} is not an order of the dims of shape {size}")
+    made = _empty(size, strides_in_order(size, physical_layout), dtype, device)
+    return finish(made, layout, requires_grad, pin_memory)

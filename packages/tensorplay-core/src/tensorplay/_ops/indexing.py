@@ -80,18 +80,118 @@ def _at_least_1d(tensor: Tensor) -> Tensor:
     return tensor if tensor.ndim else tensor.view(1)
 
 
-@op(method=True, inplace=True, prepares=_index_put)
-def index_add(input: Tensor, dim: int, index: Tensor, source: Tensor, *, alpha: Number = 1) -> Any:
-    """Add ``alpha`` times each slice of ``source`` along a dim, where ``index`` says."""
+def chosen(reduce: str, names: dict[str, str]) -> str:
+    if reduce not in names:
+        raise RuntimeError(f"reduce must be one of {', '.join(names)}, but is {reduce!r}")
+    return names[reduce]
+
+
+def slice_arguments(input: Tensor, dim: int, index: Tensor, source: Tensor) -> tuple[int, Tensor]:
+    """The checked dim and index for writing each slice of ``source`` where the index says."""
     dim, index = wrap_dim(dim, input.shape), _index_vector(index)
     require_same_dtype(input, source)
-    if _at_least_1d(source).shape != with_size(input.shape or (1,), dim, len(index)):
+    if (source.shape or (1,)) != with_size(input.shape or (1,), dim, len(index)):
         raise RuntimeError(
             f"a source of shape {tuple(source.shape)} does not suit {len(index)} indices into "
             f"dim {dim} of shape {tuple(input.shape)}"
         )
-    values = source if alpha == 1 else (source * alpha).to(source.dtype)
-    return input, (index,), values, dim, False, "sum"
+    return dim, index
+
+
+@op(method=True, inplace=True, prepares=_index_put)
+def index_add(input: Tensor, dim: int, index: Tensor, source: Tensor, *, alpha: Number = 1) -> Any:
+    """Add ``alpha`` times each slice of ``source`` along a dim, where ``index`` says."""
+    dim, index = slice_arguments(input, dim, index, source)
+    values = source if alpha == 1 else source * _as_value(alpha, source)
+    return _at_least_1d(input), (index,), values, dim, False, "sum"
+
+
+@op(method=True, inplace=True, prepares=_index_put, autocast="promote")
+def index_copy(input: Tensor, dim: int, index: Tensor, source: Tensor) -> Any:
+    """Write each slice of ``source`` along a dim, where ``index`` says."""
+    if (
+        input.ndim
+        and source.ndim
+        and (input.ndim != source.ndim or source.size(dim) != index.numel())
+    ):
+        raise IndexError(
+            f"a source of shape {tuple(source.shape)} does not suit {index.numel()} indices into "
+            f"dim {dim} of shape {tuple(input.shape)}"
+        )
+    dim, index = slice_arguments(input, dim, index, source)
+    return _at_least_1d(input), (index,), source, dim, False, "assign"
+
+
+def _as_value(value: Operand, like: Tensor) -> Tensor:
+    if not isinstance(value, Tensor):
+        return tp.full((), value, dtype=like.dtype, device=like.device)
+    if value.ndim:
+        raise RuntimeError(
+            f"the value must be a 0-dimensional tensor, but has shape {tuple(value.shape)}"
+        )
+    if value.is_complex() and not like.is_complex():
+        raise RuntimeError(f"a {value.dtype} value cannot be converted to {like.dtype}")
+    return value.to(like.device, like.dtype)
+
+
+@op(method=True, inplace=True, prepares=_index_put)
+def index_fill(input: Tensor, dim: int, index: Tensor, value: Operand) -> Any:
+    """Set the slices along a dim, at the positions in a vector, to one value."""
+    if index.ndim > 1:
+        raise RuntimeError(f"the index must be a vector, but has shape {tuple(index.shape)}")
+    dim, index = wrap_dim(dim, input.shape), _at_least_1d(as_index(index, IndexError))
+    input, values = _at_least_1d(input), _as_value(value, input)
+    if values.requires_grad and index.numel():
+        # A position that is listed twice is still filled once, so only one of them has a gradient.
+        order = tp.arange(len(index), device=index.device)
+        last = _index_put(order.new_zeros(input.size(dim)), (index,), order, 0, True, "assign")
+        values = values.where(_index(last, (index,), 0, True) == order, values.detach())
+        values = values.view(-1, *(1,) * (input.ndim - 1 - dim))
+    return input, (index,), values, dim, True, "assign"
+
+
+def _flat_positions(input: Tensor, index: Tensor) -> tuple[Tensor, Tensors]:
+    """A view of the input, and indices into it for positions that count in row-major order."""
+    if index.dtype is not tp.int64:
+        raise RuntimeError(f"expected an index of dtype int64, but got {index.dtype}")
+    if _C.can_view(input, (input.numel(),)):
+        return input.view(input.numel()), (index,)
+    return input, _unravel(index, input.shape)
+
+
+def _unravel(index: Tensor, shape: Ints) -> Tensors:
+    """The first is left as large as it comes, so that indexing with it finds what is too large."""
+    indices = []
+    for size in shape[:0:-1]:
+        indices.append(index % size)
+        index = index // size
+    return index, *indices[::-1]
+
+
+@op()
+def unravel_index(indices: Tensor, shape: Ints) -> Tensors:
+    """For positions that count in row-major order, the position along each dim."""
+    if indices.is_floating_point() or indices.is_complex() or indices.dtype is tp.bool:
+        raise TypeError(f"expected integer indices, but got {indices.dtype}")
+    if min(shape, default=0) < 0:
+        raise ValueError(f"the shape cannot have negative sizes, but is {shape}")
+    return _unravel(indices.long(), (1, *shape))[1:]
+
+
+@op(method=True)
+def take(input: Tensor, index: Tensor) -> Tensor:
+    """The elements at positions that count in row-major order."""
+    return _index(*_flat_positions(input, index), 0, True)
+
+
+@op(method=True, inplace=True, prepares=_index_put)
+def put(input: Tensor, index: Tensor, source: Tensor, accumulate: bool = False) -> Any:
+    """The reverse of ``take``: write, or add, ``source`` at those positions."""
+    require_same_dtype(input, source)
+    if index.numel() != source.numel():
+        raise IndexError(f"got {index.numel()} positions, but {source.numel()} values")
+    view, indices = _flat_positions(input, index.reshape(-1))
+    return view, indices, source.reshape(-1), 0, True, "sum" if accumulate else "assign"
 
 
 def _check_gather(input: Tensor, dim: int, index: Tensor) -> None:
@@ -120,14 +220,20 @@ _gather.vjp(
         grad.new_zeros(input_shape), dim, index, grad, "sum"
     )
 )
-_scatter.vjp(
-    input=lambda grad, dim, index, reduce: (
-        grad
-        if reduce == "sum"
-        else _scatter(grad, dim, index, grad.new_zeros(()).expand(index.shape), "assign")
-    ),
-    src=lambda grad, dim, index: _gather(grad, dim, index),
-)
+
+
+@_scatter.joint_vjp("input", "src")
+def _scatter_gradients(
+    grad: Tensor, dim: int, index: Tensor, reduce: str, needs: tuple[bool, bool]
+) -> tuple[Tensor | None, Tensor | None]:
+    if reduce not in ("assign", "sum"):
+        raise NotImplementedError(
+            "scatter(reduce='multiply') has no derivative; use scatter_reduce"
+        )
+    to_src = _gather(grad, dim, index) if needs[1] else None
+    if needs[0] and reduce == "assign":
+        grad = _scatter(grad, dim, index, grad.new_zeros(()).expand(index.shape), "assign")
+    return grad if needs[0] else None, to_src
 
 
 @op(method=True)
@@ -157,54 +263,9 @@ def scatter_arguments(
             f"an index of shape {tuple(index.shape)} does not fit a src of shape {tuple(src.shape)}"
         )
     return (
-        input,
+        _at_least_1d(input),
         dim,
         index,
         src if src.shape == index.shape else src[tuple(map(slice, index.shape))],
         reduce,
     )
-
-
-@op(method=True, inplace=True, prepares=_scatter)
-def scatter(
-    input: Tensor,
-    dim: int,
-    index: Tensor,
-    src: Operand | None = None,
-    *,
-    value: Number | None = None,
-) -> Any:
-    """The reverse of ``gather``: write ``src``, or a number, at the positions ``index`` gives."""
-    if (src is None) == (value is None):
-        raise TypeError("expected exactly one of 'src' and 'value'")
-    return scatter_arguments(input, dim, index, value if src is None else src, "assign")
-
-
-@op(method=True, inplace=True, prepares=_scatter)
-def scatter_add(input: Tensor, dim: int, index: Tensor, src: Tensor) -> Any:
-    """``scatter``, adding to what is there."""
-    return scatter_arguments(input, dim, index, src, "sum")
-
-
-@op(method=True, inplace=True)
-def masked_fill(input: Tensor, mask: Tensor, value: Operand) -> Tensor:
-    """The tensor with ``value`` wherever the mask holds."""
-    if not isinstance(value, Tensor):
-        return tp.where(mask, input.new_full((), value), input)
-    if value.ndim:
-        raise RuntimeError(
-            f"the value must be a 0-dimensional tensor, but has shape {tuple(value.shape)}"
-        )
-    return tp.where(mask, value.to(input.dtype), input)
-
-
-@op(shaped(lambda input, count: ((count, input.ndim), tp.int64)), differentiable=0)
-def _nonzero(input: Tensor, count: int) -> Tensor: ...
-
-
-@op(method=True)
-def nonzero(input: Tensor, *, as_tuple: bool = False) -> Any:
-    """The positions of the non-zero elements: a row each, or a tensor per dim."""
-    mask = (_at_least_1d(input) if as_tuple else input).bool()
-    positions = _nonzero(mask, mask.sum().item())
-    return positions.unbind(1) if as_tuple else positions

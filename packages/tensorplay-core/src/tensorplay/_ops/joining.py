@@ -2,14 +2,15 @@
 
 from __future__ import annotations
 
+import operator
 from typing import Any
 
 import tensorplay as tp
 from tensorplay._C import Tensor
 from tensorplay._families import Family
-from tensorplay._ops._common import wrap_dims
+from tensorplay._ops._common import with_size, wrap_dim
 from tensorplay._registry import op
-from tensorplay._types import Ints, Sizes, Tensors
+from tensorplay._types import Ints, Operand, Sizes, Tensors
 
 
 @op(Family("concatenate"), aliases=["concat", "concatenate"], autocast="promote")
@@ -70,12 +71,92 @@ def repeat(input: Tensor, repeats: Sizes) -> Tensor:
     )
 
 
+@op(aliases=["row_stack"])
+def vstack(tensors: Tensors) -> Tensor:
+    """The tensors one below the other. A vector counts as a row."""
+    return cat(tp.atleast_2d(_not_empty(tensors)))
+
+
+@op()
+def hstack(tensors: Tensors) -> Tensor:
+    """The tensors joined along the second dim, or end to end if they are vectors."""
+    parts = tp.atleast_1d(_not_empty(tensors))
+    return cat(parts, 0 if parts[0].ndim == 1 else 1)
+
+
+@op()
+def dstack(tensors: Tensors) -> Tensor:
+    """The tensors joined along the third dim, after ``atleast_3d``."""
+    return cat(tp.atleast_3d(_not_empty(tensors)), 2)
+
+
+@op()
+def column_stack(tensors: Tensors) -> Tensor:
+    """The tensors side by side. A vector counts as a column."""
+    return hstack([each if each.ndim > 1 else each.reshape(each.numel(), 1) for each in tensors])
+
+
+def _not_empty(tensors: Tensors) -> Tensors:
+    if not tensors:
+        raise RuntimeError("expects a non-empty list of tensors")
+    return tensors
+
+
 @op(method=True)
-def flip(input: Tensor, dims: Sizes) -> Tensor:
-    """A copy with the order reversed along some dims."""
-    flipped = input
-    for dim in wrap_dims(dims, input.shape) if dims else ():
-        flipped = flipped.index_select(
-            dim, tp.arange(input.size(dim) - 1, -1, -1, device=input.device)
-        )
-    return flipped.clone() if flipped is input else flipped
+def tile(input: Tensor, dims: Sizes) -> Tensor:
+    """``repeat``, in which leading dims with no count appear once."""
+    return repeat(input, (1,) * (input.ndim - len(dims)) + dims)
+
+
+def _owners(repeats: Tensor, total: int | None) -> Tensor:
+    """0 so many times, then 1 so many times, and so on."""
+    if repeats.ndim != 1:
+        raise RuntimeError(f"repeats must be a vector, but has shape {tuple(repeats.shape)}")
+    if repeats.dtype not in (tp.int32, tp.int64):
+        raise NotImplementedError(f"repeats must be int32 or int64, not {repeats.dtype}")
+    if total is None or not repeats.is_meta:
+        if repeats.numel() and repeats.amin().item() < 0:
+            raise RuntimeError(f"repeats cannot be negative, but one is {repeats.amin().item()}")
+        total = _checked_total(repeats.sum().item(), total)
+    ends = repeats.cumsum(0)
+    marks = repeats.new_zeros(total + 1).index_add_(0, ends, tp.ones_like(repeats))
+    return marks[:-1].cumsum(0, dtype=repeats.dtype)
+
+
+def _checked_total(total: int, output_size: int | None) -> int:
+    if output_size not in (None, total):
+        raise RuntimeError(f"output_size is {output_size}, but the repeats add up to {total}")
+    return total
+
+
+@op(method=True)
+def repeat_interleave(
+    input: Tensor,
+    repeats: Operand | None = None,
+    dim: int | None = None,
+    *,
+    output_size: int | None = None,
+) -> Tensor:
+    """Each slice along a dim, or each element, so many times in a row.
+
+    With no ``repeats``, the input holds the counts, and its positions are what is repeated.
+    """
+    if repeats is None:
+        if dim is not None:
+            raise TypeError("missing required argument 'repeats'")
+        return _owners(input, output_size)
+    if dim is None:
+        input, dim = input.reshape(-1), 0
+    size, dim = input.size(dim), wrap_dim(dim, input.shape)
+    if isinstance(repeats, Tensor):
+        if repeats.shape not in ((), (1,), (size,)):
+            raise RuntimeError(
+                f"repeats of shape {tuple(repeats.shape)} do not suit dim {dim} of size {size}"
+            )
+        return input.index_select(dim, _owners(repeats.expand(size), output_size))
+    if operator.index(repeats) < 0:
+        raise RuntimeError(f"repeats cannot be negative, but is {repeats}")
+    _checked_total(size * repeats, output_size)
+    spaced = input.unsqueeze(dim + 1)
+    spread = spaced.expand(with_size(spaced.shape, dim + 1, repeats))
+    return spread.clone(memory_format=tp.contiguous_format).flatten(dim, dim + 1)

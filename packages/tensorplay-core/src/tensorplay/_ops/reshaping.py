@@ -3,22 +3,15 @@
 from __future__ import annotations
 
 import math
-import operator
 from typing import Any
 
 from tensorplay import _C
 from tensorplay._C import Tensor
 from tensorplay._dtypes import dtype as dtype_class
-from tensorplay._ops._common import wrap_dim
-from tensorplay._ops.views import (
-    _restride,
-    _view,
-    _view_dtype,
-    split_with_sizes,
-    transpose,
-    view_as_real,
-)
+from tensorplay._ops._common import tensor_list, wrap_dim
+from tensorplay._ops.views import _restride, _view, _view_dtype, transpose, view_as_real
 from tensorplay._registry import export, op, tensor_property
+from tensorplay._size import Size
 from tensorplay._types import DType, Ints, Sizes
 
 
@@ -151,41 +144,6 @@ def narrow(input: Tensor, dim: int, start: int, length: int) -> Tensor:
     return input.slice(dim, first, first + length)
 
 
-def _split(input: Tensor, sizes: Any, dim: int) -> tuple[Tensor, ...]:
-    if isinstance(sizes, list | tuple):
-        return split_with_sizes(input, sizes, dim)
-    if not input.ndim:
-        raise RuntimeError("cannot split a 0-dim tensor")
-    total, step = input.size(dim), operator.index(sizes)
-    if step < 0 or (total and not step):
-        raise RuntimeError(f"cannot split a dim of size {total} into pieces of size {step}")
-    whole, rest = divmod(total, step or 1)
-    return split_with_sizes(input, (step,) * whole + (rest,) * (rest > 0 or not whole), dim)
-
-
-@op()
-def split(tensor: Tensor, split_size_or_sections: Any, dim: int = 0) -> tuple[Tensor, ...]:
-    """Views of pieces along a dim: of one size (the last may be less), or of the sizes listed."""
-    return _split(tensor, split_size_or_sections, dim)
-
-
-@op(namespace=None, method=True, name="split")
-def _split_method(input: Tensor, split_size: Any, dim: int = 0) -> tuple[Tensor, ...]:
-    """Views of pieces along a dim: of one size (the last may be less), or of the sizes listed."""
-    return _split(input, split_size, dim)
-
-
-@op(method=True)
-def chunk(input: Tensor, chunks: int, dim: int = 0) -> tuple[Tensor, ...]:
-    """Views of at most ``chunks`` equal pieces along a dim; the last may be smaller."""
-    if chunks <= 0 or not input.ndim:
-        raise RuntimeError(
-            f"cannot cut a tensor of shape {tuple(input.shape)} into {chunks} chunks"
-        )
-    total = input.size(dim)
-    return _split(input, -(-total // chunks) if total else (0,) * chunks, dim)
-
-
 @op(method=True)
 def as_strided(
     input: Tensor, size: Ints, stride: Ints, storage_offset: int | None = None
@@ -198,3 +156,85 @@ def as_strided(
     if base is not None and base.dtype is input.dtype and base.requires_grad == input.requires_grad:
         input = base
     return _restride(input, size, stride, storage_offset - input.storage_offset())
+
+
+@op(method=True, aliases=["moveaxis"])
+def movedim(input: Tensor, source: Ints, destination: Ints) -> Tensor:
+    """A view with some dims at new positions, and the others in their order."""
+    shape = input.shape
+    moves = {
+        wrap_dim(to, shape): wrap_dim(dim, shape)
+        for dim, to in zip(source, destination, strict=False)
+    }
+    if not len(source) == len(destination) == len(set(moves.values())):
+        raise RuntimeError(
+            f"source {source} and destination {destination} must be equally long, "
+            "with no repeated dim"
+        )
+    order = [dim for dim in range(len(shape)) if dim not in moves.values()]
+    for to in sorted(moves) if shape else ():
+        order.insert(to, moves[to])
+    return input.permute(order)
+
+
+@op(method=True)
+def swapaxes(input: Tensor, axis0: int, axis1: int) -> Tensor:
+    """``transpose``, under NumPy's name."""
+    return transpose(input, axis0, axis1)
+
+
+@op(method=True)
+def adjoint(input: Tensor) -> Tensor:
+    """The conjugate transpose of each matrix."""
+    return input.mH
+
+
+@tensor_property
+def H(self: Tensor) -> Tensor:
+    """The conjugate transpose of a matrix."""
+    if self.ndim not in (0, 2):
+        raise RuntimeError(f"H needs a matrix, but the shape is {tuple(self.shape)}; see mH")
+    return self.mH
+
+
+@op(method=True)
+def ravel(input: Tensor) -> Tensor:
+    """The elements as a contiguous vector: a view if possible, else a copy."""
+    return _view(input.contiguous(), -1)
+
+
+def _declare_atleast(rank: int, new_dims: tuple[Ints, ...]) -> None:
+    def raised(tensor: Tensor) -> Tensor:
+        for dim in new_dims[tensor.ndim] if tensor.ndim < rank else ():
+            tensor = tensor.unsqueeze(dim)
+        return tensor
+
+    def atleast(*tensors: Any) -> Any:
+        if len(tensors) == 1 and isinstance(tensors[0], Tensor):
+            return raised(tensors[0])
+        return tuple(map(raised, tensor_list(tensors)))
+
+    atleast.__doc__ = f"Each tensor, as a {rank}-d view if it has fewer dims."
+    op(name=f"atleast_{rank}d")(atleast)
+
+
+_declare_atleast(1, ((0,),))
+_declare_atleast(2, ((0, 0), (0,)))
+_declare_atleast(3, ((0, 0, 0), (0, 2), (2,)))
+
+
+@op()
+def broadcast_tensors(*tensors: Any) -> tuple[Tensor, ...]:
+    """Views of the tensors in the shape that they broadcast to."""
+    tensors = tensor_list(tensors)
+    shape = _C.broadcast(*(each.shape for each in tensors))
+    return tuple(each if each.shape == shape else each.expand(shape) for each in tensors)
+
+
+@op()
+def broadcast_shapes(*shapes: Any) -> Size:
+    """The shape that tensors of these shapes broadcast to."""
+    sizes = [Size((each,) if isinstance(each, int) else each) for each in shapes]
+    if any(size < 0 for each in sizes for size in each):
+        raise ValueError(f"sizes cannot be negative, but got {shapes}")
+    return Size(_C.broadcast(*sizes))

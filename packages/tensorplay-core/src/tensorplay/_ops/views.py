@@ -268,3 +268,41 @@ diagonal.vjp(
         grad, input_shape, diagonal, offset, dim1, dim2
     )
 )
+
+
+def _windows_layout(input: Tensor, dimension: int, size: int, step: int) -> tuple[Ints, Ints, int]:
+    shape, strides = input.shape, input.stride()
+    dim = wrap_dim(dimension, shape)
+    length = shape[dim] if shape else 1
+    if not 0 <= size <= length or step <= 0:
+        raise RuntimeError(
+            f"cannot take windows of size {size} at step {step} from dim {dim} of size {length}"
+        )
+    if not shape:
+        return (size,), (1,), input.storage_offset()
+    return (
+        (*with_size(shape, dim, (length - size) // step + 1), size),
+        (*with_size(strides, dim, strides[dim] * min(step, length + 1)), strides[dim]),
+        input.storage_offset(),
+    )
+
+
+@op(view_by(_windows_layout), namespace=None, method=True)
+def unfold(input: Tensor, dimension: int, size: int, step: int) -> Tensor:
+    """A view of the windows of ``size`` along a dim, ``step`` apart; each lies in a new last dim."""
+
+
+def _windows_gradient(
+    grad: Tensor, input_shape: Ints, dimension: int, size: int, step: int
+) -> Tensor:
+    if not input_shape:
+        return grad.sum()
+    if step >= size:
+        return placed(grad, input_shape, unfold, dimension, size, step)
+    dim = wrap_dim(dimension, input_shape)
+    positions = tp.arange(input_shape[dim], device=grad.device).unfold(0, size, step)
+    laid_out = grad.movedim(-1, dim + 1).flatten(dim, dim + 1)
+    return grad.new_zeros(input_shape).index_add_(dim, positions.flatten(), laid_out)
+
+
+unfold.vjp(input=_windows_gradient)

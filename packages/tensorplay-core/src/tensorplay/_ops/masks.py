@@ -1,0 +1,77 @@
+"""Reading and writing where a mask holds."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import tensorplay as tp
+from tensorplay import _indexing  # noqa: F401  (it declares index_put)
+from tensorplay._C import Tensor
+from tensorplay._families import shaped
+from tensorplay._ops._common import require_same_dtype
+from tensorplay._ops.indexing import _index, as_value
+from tensorplay._registry import op
+from tensorplay._types import Operand
+
+
+def _checked_mask(mask: Tensor) -> Tensor:
+    if mask.dtype is not tp.bool:
+        raise RuntimeError(f"expected a mask of dtype bool, but got {mask.dtype}")
+    return mask
+
+
+@op(method=True, inplace=True)
+def masked_fill(input: Tensor, mask: Tensor, value: Operand) -> Tensor:
+    """The tensor with ``value`` wherever the mask holds."""
+    return tp.where(_checked_mask(mask), as_value(value, input), input)
+
+
+@op(method=True)
+def masked_select(input: Tensor, mask: Tensor) -> Tensor:
+    """The elements where the mask holds, as a vector. The two broadcast."""
+    input, mask = tp.broadcast_tensors(input, _checked_mask(mask))
+    return _index(input.reshape(-1), nonzero(mask.reshape(-1), as_tuple=True), 0, False)
+
+
+@op(method=True, inplace=True)
+def masked_scatter(input: Tensor, mask: Tensor, source: Tensor) -> Tensor:
+    """The tensor with the elements of ``source``, in order, wherever the mask holds."""
+    require_same_dtype(input, source)
+    input, mask = tp.broadcast_tensors(input, _checked_mask(mask))
+    counts = mask.reshape(-1).cumsum(0)
+    if counts.numel() and not mask.is_meta and counts[-1].item() > source.numel():
+        raise RuntimeError(
+            f"the mask holds at {counts[-1].item()} positions, "
+            f"but the source has {source.numel()} elements"
+        )
+    padded = tp.constant_pad_nd(source.reshape(-1), (1, 0))
+    return tp.where(mask, _index(padded, (counts.view(mask.shape),), 0, False), input)
+
+
+@op(shaped(lambda input, count: ((count, input.ndim), tp.int64)), differentiable=0)
+def _nonzero(input: Tensor, count: int) -> Tensor: ...
+
+
+@op(method=True)
+def nonzero(input: Tensor, *, as_tuple: bool = False) -> Any:
+    """The positions of the non-zero elements: a row each, or a tensor per dim."""
+    mask = (input.view(1) if as_tuple and not input.ndim else input).bool()
+    positions = _nonzero(mask, mask.sum().item())
+    return positions.unbind(1) if as_tuple else positions
+
+
+@op(method=True)
+def argwhere(input: Tensor) -> Tensor:
+    """The positions of the non-zero elements, a row each."""
+    return nonzero(input)
+
+
+@op(method=True)
+def nonzero_static(input: Tensor, *, size: int, fill_value: int = -1) -> Tensor:
+    """``nonzero``, cut off or padded with ``fill_value`` to ``size`` rows."""
+    if size < 0:
+        raise RuntimeError(f"size must be non-negative, but is {size}")
+    if input.is_meta:
+        return input.new_empty((size, input.ndim), dtype=tp.int64)
+    positions = nonzero(input)
+    return tp.constant_pad_nd(positions, (0, 0, 0, size - len(positions)), fill_value)

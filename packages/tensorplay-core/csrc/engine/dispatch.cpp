@@ -75,7 +75,14 @@ Ref<> run_primitive(const Definition& definition, const Arguments& args) {
 // Composites that end in one primitive pass on their form, so `x.scatter_()` stays in place.
 Ref<> run_front_end(PyObject* target, const Definition& definition, const Arguments& args) {
   const Ref<> prepared = own(PySequence_Tuple(call_body(definition, args).get()));
-  return call_with(target, items_of(prepared.get()));
+  Ref<> result = call_with(target, items_of(prepared.get()));
+  static const Family& update = find_family("update");
+  if (expect<Op>(target).definition->family != &update) return result;
+  // An update may go through a view of the input in another shape.
+  Tensor& input = args.tensor(0);
+  if (expect<Op>(target).form & Op::kInPlace) return as_object(&input);
+  if (expect<Tensor>(result.get()).shape == input.shape) return result;
+  return call(TP_PYTHON("_ops.views", _view), result, to_python(input.shape));
 }
 
 // Applies autocast, if it is on and the op has a policy, and then calls `run`.

@@ -6,10 +6,11 @@ import operator
 from typing import Any, NamedTuple
 
 import tensorplay as tp
-from tensorplay import _C
 from tensorplay._arguments import is_numpy
 from tensorplay._C import Tensor
-from tensorplay._ops.indexing import _index, _index_put, index_shape
+from tensorplay._ops.indexing import _index, _index_put, index_shape, unaliased
+from tensorplay._registry import op
+from tensorplay._types import Tensors
 
 
 class Selection(NamedTuple):
@@ -22,6 +23,14 @@ class Selection(NamedTuple):
 
 def _is_mask(entry: Any) -> bool:
     return isinstance(entry, Tensor) and entry.dtype in (tp.bool, tp.uint8)
+
+
+def _checked_index(entry: Tensor) -> Tensor:
+    if not _is_mask(entry) and entry.dtype not in (tp.int64, tp.int32):
+        raise IndexError(
+            f"tensors used as indices must be long, int, byte or bool, not {entry.dtype}"
+        )
+    return entry
 
 
 def _normalise(entry: Any) -> Any:
@@ -50,10 +59,7 @@ def _normalise(entry: Any) -> Any:
                 f"are valid indices (got {type(entry).__name__})"
             )
         return int(operator.index(entry))
-    if not _is_mask(entry) and entry.dtype not in (tp.int64, tp.int32):
-        raise IndexError(
-            f"tensors used as indices must be long, int, byte or bool, not {entry.dtype}"
-        )
+    _checked_index(entry)
     is_number = not entry.ndim and not _is_mask(entry) and entry._handler is None and entry.is_cpu
     return entry.item() if is_number else entry
 
@@ -77,9 +83,8 @@ def _width(entry: Any) -> int:
     return 0 if entry is None or entry is Ellipsis else entry.ndim if _is_mask(entry) else 1
 
 
-def _split(tensor: Tensor, index: Any) -> tuple[Tensor, dict[int, Tensor]]:
+def _split(tensor: Tensor, entries: list[Any]) -> tuple[Tensor, dict[int, Tensor]]:
     """Apply the plain entries. Returns that view, and the tensor entries by their dim in it."""
-    entries = _entries(index)
     spare = tensor.ndim - sum(map(_width, entries))
     if spare < 0:
         raise IndexError(
@@ -125,7 +130,7 @@ def _check_mask(mask: Tensor, view: Tensor, dim: int) -> None:
 
 
 def read(tensor: Tensor, index: Any) -> Tensor:
-    view, advanced = _split(tensor, index)
+    view, advanced = _split(tensor, _entries(index))
     return _index(*select(view, advanced), True) if advanced else view
 
 
@@ -149,7 +154,7 @@ def assign(view: Tensor, value: Any) -> None:
 
 
 def write(tensor: Tensor, index: Any, value: Any) -> None:
-    view, advanced = _split(tensor, index)
+    view, advanced = _split(tensor, _entries(index))
     if not advanced:
         return assign(view, value)
     (dim, first), *others = advanced.items()
@@ -179,8 +184,14 @@ def put_arguments(selection: Selection, value: Any, reduce: str) -> tuple[Any, .
             f"to indexing result of shape {list(shape)}"
         )
     values = values.to(view.device, view.dtype) if not values.ndim else values
-    # Reading from what is being written would depend on the kernel's order.
-    values, *kept = (
-        each.clone() if _C.memory_overlap(each, view) else each for each in (values, *indices)
-    )
+    values, *kept = (unaliased(each, view) for each in (values, *indices))
     return view, tuple(kept), values, dim, True, reduce
+
+
+@op(method=True, inplace=True, prepares=_index_put, autocast="promote")
+def index_put(input: Tensor, indices: Tensors, values: Tensor, accumulate: bool = False) -> Any:
+    """``input[indices] = values``. With ``accumulate``, add each of them instead."""
+    if not indices:
+        raise IndexError("expected at least one index tensor")
+    view, advanced = _split(input, [_checked_index(index) for index in indices])
+    return put_arguments(select(view, advanced), values, "sum" if accumulate else "assign")

@@ -120,12 +120,19 @@ TP_KERNEL(bitwise_right_shift) {
 }
 
 // Selecting only moves bits, so there is a loop for each size.
-TP_KERNEL(_where) {
+static bool run_select(const Call& call) {
   constexpr decltype(PointwiseLoop::run) kBySize[] = {
       select<uint8_t>, select<uint16_t>, select<uint32_t>, select<uint64_t>, select<Complex128>};
   const auto run = kBySize[std::countr_zero(unsigned(size_of(call.compute)))];
   run_pointwise(call, {run, call.compute, call.compute, 3, true}, kEquality);
   return true;
+}
+
+TP_KERNEL(_where) { return run_select(call); }
+
+TP_KERNEL(_masked_fill) {
+  const Value operands[] = {call[1], call[2], call.outs[0]};
+  return run_select({call.outs, operands, 1, 3, call.out().dtype});
 }
 
 }  // namespace tp::cpu::TP_ISA

@@ -102,7 +102,7 @@ def slice_arguments(input: Tensor, dim: int, index: Tensor, source: Tensor) -> t
 def index_add(input: Tensor, dim: int, index: Tensor, source: Tensor, *, alpha: Number = 1) -> Any:
     """Add ``alpha`` times each slice of ``source`` along a dim, where ``index`` says."""
     dim, index = slice_arguments(input, dim, index, source)
-    values = source if alpha == 1 else source * _as_value(alpha, source)
+    values = source if alpha == 1 else source * as_value(alpha, source)
     return _at_least_1d(input), (index,), values, dim, False, "sum"
 
 
@@ -122,7 +122,12 @@ def index_copy(input: Tensor, dim: int, index: Tensor, source: Tensor) -> Any:
     return _at_least_1d(input), (index,), source, dim, False, "assign"
 
 
-def _as_value(value: Operand, like: Tensor) -> Tensor:
+def unaliased(source: Tensor, target: Tensor) -> Tensor:
+    """A copy if it shares memory with the target, which is about to be written."""
+    return source.clone() if _C.memory_overlap(source, target) else source
+
+
+def as_value(value: Operand, like: Tensor) -> Tensor:
     if not isinstance(value, Tensor):
         return tp.full((), value, dtype=like.dtype, device=like.device)
     if value.ndim:
@@ -140,7 +145,7 @@ def index_fill(input: Tensor, dim: int, index: Tensor, value: Operand) -> Any:
     if index.ndim > 1:
         raise RuntimeError(f"the index must be a vector, but has shape {tuple(index.shape)}")
     dim, index = wrap_dim(dim, input.shape), _at_least_1d(as_index(index, IndexError))
-    input, values = _at_least_1d(input), _as_value(value, input)
+    input, values = _at_least_1d(input), as_value(value, input)
     if values.requires_grad and index.numel():
         # A position that is listed twice is still filled once, so only one of them has a gradient.
         order = tp.arange(len(index), device=index.device)
@@ -227,9 +232,7 @@ def _scatter_gradients(
     grad: Tensor, dim: int, index: Tensor, reduce: str, needs: tuple[bool, bool]
 ) -> tuple[Tensor | None, Tensor | None]:
     if reduce not in ("assign", "sum"):
-        raise NotImplementedError(
-            "scatter(reduce='multiply') has no derivative; use scatter_reduce"
-        )
+        raise NotImplementedError("'multiply' has no derivative here; use scatter_reduce")
     to_src = _gather(grad, dim, index) if needs[1] else None
     if needs[0] and reduce == "assign":
         grad = _scatter(grad, dim, index, grad.new_zeros(()).expand(index.shape), "assign")
@@ -244,6 +247,24 @@ def gather(input: Tensor, dim: int, index: Tensor) -> Tensor:
     if input.ndim and index.ndim:
         return _gather(input, dim, as_index(index))
     return _gather(_at_least_1d(input), 0, _at_least_1d(as_index(index))).view(index.shape)
+
+
+@op(method=True)
+def take_along_dim(input: Tensor, indices: Tensor, dim: int | None = None) -> Tensor:
+    """``gather``, with the other dims broadcast. With no dim, both count as flat."""
+    if indices.dtype is not tp.int64:
+        raise RuntimeError(f"expected indices of dtype int64, but got {indices.dtype}")
+    if dim is None:
+        return gather(input.reshape(-1), 0, indices.reshape(-1))
+    if input.ndim != indices.ndim:
+        raise RuntimeError(
+            f"expected as many dims in the indices as in the input, but got shapes "
+            f"{tuple(indices.shape)} and {tuple(input.shape)}"
+        )
+    size = input.size(dim)
+    shape = _C.broadcast(with_size(input.shape, dim, indices.size(dim)), indices.shape)
+    wrapped = indices.add(indices < 0, alpha=size)
+    return gather(input.expand(with_size(shape, dim, size)), dim, wrapped.expand(shape))
 
 
 def scatter_arguments(
@@ -269,3 +290,29 @@ def scatter_arguments(
         src if src.shape == index.shape else src[tuple(map(slice, index.shape))],
         reduce,
     )
+
+
+@op(method=True, inplace=True, prepares=_scatter)
+def scatter(
+    input: Tensor,
+    dim: int,
+    index: Tensor,
+    src: Operand | None = None,
+    *,
+    value: Number | None = None,
+    reduce: str | None = None,
+) -> Any:
+    """The reverse of ``gather``: write ``src``, or a number, at the positions ``index`` gives.
+
+    With ``reduce``, "add" or "multiply" it into what is there.
+    """
+    if (src is None) == (value is None):
+        raise TypeError("expected exactly one of 'src' and 'value'")
+    kind = "assign" if reduce is None else chosen(reduce, {"add": "sum", "multiply": "prod"})
+    return scatter_arguments(input, dim, index, value if src is None else src, kind)
+
+
+@op(method=True, inplace=True, prepares=_scatter)
+def scatter_add(input: Tensor, dim: int, index: Tensor, src: Tensor) -> Any:
+    """``scatter``, adding to what is there."""
+    return scatter_arguments(input, dim, index, src, "sum")

@@ -7,9 +7,9 @@ from typing import Any
 import tensorplay as tp
 from tensorplay import _indexing  # noqa: F401  (it declares index_put)
 from tensorplay._C import Tensor
-from tensorplay._families import shaped
+from tensorplay._families import shaped, update
 from tensorplay._ops._common import require_same_dtype
-from tensorplay._ops.indexing import _index, as_value
+from tensorplay._ops.indexing import _index, as_value, unaliased
 from tensorplay._registry import op
 from tensorplay._types import Operand
 
@@ -20,10 +20,30 @@ def _checked_mask(mask: Tensor) -> Tensor:
     return mask
 
 
-@op(method=True, inplace=True)
+@op(method=True)
 def masked_fill(input: Tensor, mask: Tensor, value: Operand) -> Tensor:
     """The tensor with ``value`` wherever the mask holds."""
-    return tp.where(_checked_mask(mask), as_value(value, input), input)
+    return tp.where(_checked_mask(mask), as_value(value, input), input).contiguous()
+
+
+@op(update)
+def _masked_fill(input: Tensor, mask: Tensor, value: Tensor) -> Tensor:
+    """``where`` with the tensor first, so that it can run in place."""
+    return tp.where(mask, value, input)
+
+
+_masked_fill.vjp(
+    input=lambda grad, mask: tp.where(mask, 0, grad),
+    value=lambda grad, mask: tp.where(mask, grad, 0),
+)
+
+
+@op(namespace=None, method=True)
+def masked_fill_(input: Tensor, mask: Tensor, value: Operand) -> Tensor:
+    """Set the elements where the mask holds to ``value``."""
+    mask = _checked_mask(mask).expand(input.shape)
+    mask, value = (unaliased(each, input) for each in (mask, as_value(value, input)))
+    return _masked_fill.inplace(input, mask, value)
 
 
 @op(method=True)

@@ -240,7 +240,7 @@ def _contract(a: Tensor, b: Tensor, dims_a: Sequence[int], dims_b: Sequence[int]
 
 @op(autocast="lower")
 def tensordot(a: Tensor, b: Tensor, dims: Any = 2) -> Tensor:
-    """The sum of products over the last ``dims`` of ``a`` and first of ``b``, or two lists of dims."""
+    """The sum of products over ``a``'s last and ``b``'s first ``dims``, or two lists of dims."""
     first, second = _paired_dims(dims, a.ndim, b.ndim)
     first, second = [wrap_dim(d, a.shape) for d in first], [wrap_dim(d, b.shape) for d in second]
     require_same_dtype(a, b)

@@ -289,7 +289,7 @@ def _windows_layout(input: Tensor, dimension: int, size: int, step: int) -> tupl
 
 @op(view_by(_windows_layout), namespace=None, method=True)
 def unfold(input: Tensor, dimension: int, size: int, step: int) -> Tensor:
-    """A view of the windows of ``size`` along a dim, ``step`` apart; each lies in a new last dim."""
+    """A view of the windows of ``size`` along a dim, ``step`` apart, each in a new last dim."""
 
 
 def _windows_gradient(

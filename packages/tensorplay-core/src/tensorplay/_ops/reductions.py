@@ -134,6 +134,8 @@ def logsumexp(input: Tensor, dim: Ints, keepdim: bool = False) -> Tensor:
 @op(namespace=None, method=True)
 def sum_to_size(input: Tensor, size: Sizes) -> Tensor:
     """Sum over the dims along which a tensor of shape ``size`` would broadcast to this one."""
+    if not size:
+        return sum(input)
     shape = input.shape
     extra = len(shape) - len(size)
     dims = [*range(extra)]

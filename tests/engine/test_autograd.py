@@ -20,7 +20,9 @@ def like_pytorch(program):
 
 
 def leaf(fw, *shape):
-    return (fw.arange(fw.Size(shape).numel(), dtype=fw.float64).view(shape) / 7 + 0.5).requires_grad_()
+    return (
+        fw.arange(fw.Size(shape).numel(), dtype=fw.float64).view(shape) / 7 + 0.5
+    ).requires_grad_()
 
 
 VIEWS = [
@@ -51,7 +53,10 @@ def test_writes_through_chains_of_views(seed):
         for _ in range(8):
             tensors.append(rng.choice(VIEWS)(rng.choice(tensors)))
             if rng.random() < 0.5:
-                rng.choice(WRITES)(rng.choice(tensors), w)
+                target = rng.choice(tensors)
+                # PyTorch mistakes a stale view for a leaf until its grad_fn is read.
+                _ = target.grad_fn if fw is torch else None
+                rng.choice(WRITES)(target, w)
         loss = sum((each * each).sum() for each in tensors) + w + x.sum()
         first = fw.autograd.grad(loss, (x, w), create_graph=True)
         total = sum(each.square().sum() for each in first) + w
@@ -146,7 +151,13 @@ def test_a_custom_function(fw):
     x = leaf(fw, 3)
     out, flag, same = Cube.apply(x, 2, fw.ones(1))
     (first,) = fw.autograd.grad(out.sum() + same.sum(), x, create_graph=True)
-    return first, fw.autograd.grad(first.sum(), x), flag.requires_grad, out.grad_fn.needs, out.grad_fn.name()
+    return (
+        first,
+        fw.autograd.grad(first.sum(), x),
+        flag.requires_grad,
+        out.grad_fn.needs,
+        out.grad_fn.name(),
+    )
 
 
 @like_pytorch
@@ -191,7 +202,9 @@ def test_backward_inside_backward(fw):
 @like_pytorch
 def test_saved_tensor_hooks(fw):
     x = leaf(fw, 3)
-    with fw.autograd.graph.saved_tensors_hooks(lambda t: t.tolist(), lambda v: fw.tensor(v, dtype=x.dtype)):
+    with fw.autograd.graph.saved_tensors_hooks(
+        lambda t: t.tolist(), lambda v: fw.tensor(v, dtype=x.dtype)
+    ):
         y = (x * x).exp().sum()
     (first,) = fw.autograd.grad(y, x, create_graph=True)
     return first, fw.autograd.grad(first.sum(), x)
@@ -245,7 +258,10 @@ def view_from_no_grad(fw):
         (lambda fw: view_from_no_grad(fw).mul_(leaf(fw)), "no_grad mode"),
         (lambda fw: twice(leaf(fw).exp()), "a second time"),
         (lambda fw: overwritten(leaf(fw, 2).exp(), lambda y: y), "modified by an inplace"),
-        (lambda fw: overwritten(leaf(fw, 2).exp(), lambda y: y.detach()[0]), "modified by an inplace"),
+        (
+            lambda fw: overwritten(leaf(fw, 2).exp(), lambda y: y.detach()[0]),
+            "modified by an inplace",
+        ),
         (lambda fw: fw.ones(()).backward(), "does not require grad"),
         (lambda fw: (leaf(fw, 2) * 2).backward(), "only for scalar outputs"),
         (lambda fw: (leaf(fw, 2) * 2).backward(fw.ones(3)), "Mismatch in shape"),
@@ -294,7 +310,9 @@ def test_gradcheck_finds_a_wrong_gradient():
     x = leaf(tp, 3)
     for fast in (False, True):
         assert tp.autograd.gradcheck(lambda x: x * x, x, fast_mode=fast)
-        assert not tp.autograd.gradcheck(lambda x: x * x.detach(), x, fast_mode=fast, raise_exception=False)
+        assert not tp.autograd.gradcheck(
+            lambda x: x * x.detach(), x, fast_mode=fast, raise_exception=False
+        )
 
 
 @pytest.mark.parametrize("run_backward", [True, False])

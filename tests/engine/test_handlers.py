@@ -112,15 +112,21 @@ class Tracing(Handler):
         return result
 
     def replay(self, old_input, new_input, old_outputs):
-        known = {id(old_input): new_input}
+        # Autograd saves aliases, so a value is known by its memory and not by its object.
+        def place(tensor):
+            return tensor.data_ptr(), tensor.shape, tensor.stride()
+
+        known = {place(old_input): new_input}
 
         def current(tensor):
-            return known.get(id(tensor), tensor)
+            return known.get(place(tensor), tensor)
 
         for op, args, result in self.steps:
             fresh = op.redispatch(*map_tensors(current, args))
-            olds, news = ((each if isinstance(each, tuple) else (each,)) for each in (result, fresh))
-            known.update(zip(map(id, olds), news, strict=True))
+            olds, news = (
+                (each if isinstance(each, tuple) else (each,)) for each in (result, fresh)
+            )
+            known.update(zip(map(place, olds), news, strict=True))
         return map_tensors(current, old_outputs)
 
 

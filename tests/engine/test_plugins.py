@@ -38,7 +38,13 @@ def array(tensor):
         return tensor
     size, dtype = tensor.element_size(), str(tensor.dtype).rpartition(".")[2]
     strides = [stride * size for stride in tensor.stride()]
-    return np.ndarray(tensor.shape, dtype, tensor.untyped_storage().handle, tensor.storage_offset() * size, strides)
+    return np.ndarray(
+        tensor.shape,
+        dtype,
+        tensor.untyped_storage().handle,
+        tensor.storage_offset() * size,
+        strides,
+    )
 
 
 def kernel(name, compute):
@@ -76,7 +82,13 @@ def toy():
 
 def train(device):
     tp.manual_seed(0)
-    layers = tp.nn.Linear(4, 8), tp.nn.Tanh(), tp.nn.LayerNorm(8), tp.nn.Dropout(0.2), tp.nn.Linear(8, 3)
+    layers = (
+        tp.nn.Linear(4, 8),
+        tp.nn.Tanh(),
+        tp.nn.LayerNorm(8),
+        tp.nn.Dropout(0.2),
+        tp.nn.Linear(8, 3),
+    )
     model = tp.nn.Sequential(*layers).to(device)
     optimizer = tp.optim.AdamW(model.parameters(), lr=0.01)
     x, y = tp.randn(16, 4, device=device), tp.randint(3, (16,), device=device)
@@ -147,7 +159,11 @@ def test_installed_plugins_load_and_a_broken_one_is_skipped(tmp_path):
             return {"cpu": {"cos": lambda out, x: out.fill_(7) if len(x) == 2 else NotImplemented}}
     """
     (tmp_path / "demo.py").write_text(textwrap.dedent(source))
-    program = "import tensorplay as t; print(t.zeros(2).cos(), t.zeros(1).cos(), *t.plugins.failures())"
-    done = subprocess.run([sys.executable, "-c", program], cwd=tmp_path, capture_output=True, text=True)
+    program = (
+        "import tensorplay as t; print(t.zeros(2).cos(), t.zeros(1).cos(), *t.plugins.failures())"
+    )
+    done = subprocess.run(
+        [sys.executable, "-c", program], cwd=tmp_path, capture_output=True, text=True
+    )
     assert done.stdout == "tensor([7., 7.]) tensor([1.]) broken\n"
     assert "plugin 'broken' was skipped" in done.stderr

@@ -17,7 +17,13 @@ import tensorplay as tp
 def python(source, **environment):
     command = [sys.executable, "-c", "import tensorplay as tp\n" + textwrap.dedent(source)]
     unset = {"TENSORPLAY_NUM_THREADS": "", "OMP_NUM_THREADS": ""}
-    return subprocess.run(command, env={**os.environ, **unset, **environment}, capture_output=True, text=True, timeout=300)
+    return subprocess.run(
+        command,
+        env={**os.environ, **unset, **environment},
+        capture_output=True,
+        text=True,
+        timeout=300,
+    )
 
 
 def output(source, **environment):
@@ -26,18 +32,27 @@ def output(source, **environment):
     return done.stdout.strip()
 
 
-@pytest.mark.parametrize("isa", [isa for isa in tp._C.available_isas() if isa != tp._C.active_isa()])
+@pytest.mark.parametrize(
+    "isa", [isa for isa in tp._C.available_isas() if isa != tp._C.active_isa()]
+)
 def test_the_kernels_pass_on_each_other_instruction_set(isa):
     assert output("print(tp._C.active_isa())", TENSORPLAY_ISA=isa) == isa
     tests = Path(__file__).parent.parent
     command = [sys.executable, "-m", "pytest", "-p", "no:cacheprovider", "-x", tests / "kernels"]
-    command += [f"{tests}/ops/test_table.py::test_{what}_match_pytorch" for what in ("values", "gradients")]
-    done = subprocess.run(command, env={**os.environ, "TENSORPLAY_ISA": isa}, capture_output=True, text=True)
+    command += [
+        f"{tests}/ops/test_table.py::test_{what}_match_pytorch" for what in ("values", "gradients")
+    ]
+    done = subprocess.run(
+        command, env={**os.environ, "TENSORPLAY_ISA": isa}, capture_output=True, text=True
+    )
     assert done.returncode == 0, done.stdout[-3000:]
 
 
 def test_an_unknown_instruction_set_is_refused():
-    assert "TENSORPLAY_ISA is 'mmx', but this machine runs: baseline" in python("", TENSORPLAY_ISA="mmx").stderr
+    assert (
+        "TENSORPLAY_ISA is 'mmx', but this machine runs: baseline"
+        in python("", TENSORPLAY_ISA="mmx").stderr
+    )
 
 
 def test_import_leaves_slow_modules_alone():
@@ -114,7 +129,7 @@ def test_replacing_data_under_a_running_kernel_is_safe():
 
 def test_memory_stays_flat_over_10000_training_steps():
     source = """
-        import resource, sys
+        import gc, resource, sys
         nn = tp.nn
         block = nn.TransformerEncoderLayer(8, 2, 16, batch_first=True)
         model = nn.Sequential(nn.Embedding(9, 8), block, nn.Flatten(), nn.Linear(32, 9))
@@ -124,6 +139,7 @@ def test_memory_stays_flat_over_10000_training_steps():
                 optimizer.zero_grad()
                 nn.functional.cross_entropy(model(tp.randint(9, (2, 4))), tp.randint(9, (2,))).backward()
                 optimizer.step()
+            gc.collect()
             peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss // (1024 if sys.platform == "darwin" else 1)
             print(tp._C.memory_stats()["allocated"], sys.getallocatedblocks(), peak)
     """

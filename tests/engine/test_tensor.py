@@ -15,13 +15,17 @@ import tensorplay as tp
 from tensorplay._dtypes import BY_NAME
 
 NARROW_FLOATS = [name for name in BY_NAME if name.startswith("float8") or name.endswith("float16")]
-PROMOTABLE = [name for name in BY_NAME if not name.startswith(("float8", "uint")) or name == "uint8"]
+PROMOTABLE = [
+    name for name in BY_NAME if not name.startswith(("float8", "uint")) or name == "uint8"
+]
 
 
 @pytest.mark.parametrize("name", PROMOTABLE)
 def test_promotion_matches_pytorch(name):
     def operands(fw):
-        tensors = [fw.ones(shape, dtype=getattr(fw, each)) for each in PROMOTABLE for shape in ((), (1,))]
+        tensors = [
+            fw.ones(shape, dtype=getattr(fw, each)) for each in PROMOTABLE for shape in ((), (1,))
+        ]
         lefts = [tensor for tensor in tensors if dtype_name(tensor) == name]
         return itertools.product(lefts, [*tensors, True, 2, 2.5, 1j])
 
@@ -36,8 +40,13 @@ def test_narrow_floats_round_as_in_pytorch(name):
         dtype = getattr(fw, name)
         bits = fw.uint8 if dtype.itemsize == 1 else fw.int16
         every = fw.arange(256**dtype.itemsize).to(bits).view(dtype).float()
-        between = (every[1:] / 2 + every[:-1] / 2).repeat(3, 1) * fw.tensor([[1], [1.0001], [0.9999]])
-        return [each.numpy() for each in (every, between.to(dtype).float(), (every * 1.3).to(dtype).float())]
+        between = (every[1:] / 2 + every[:-1] / 2).repeat(3, 1) * fw.tensor(
+            [[1], [1.0001], [0.9999]]
+        )
+        return [
+            each.numpy()
+            for each in (every, between.to(dtype).float(), (every * 1.3).to(dtype).float())
+        ]
 
     for ours, theirs in zip(codes(tp), codes(torch), strict=True):
         np.testing.assert_array_equal(ours, theirs)
@@ -47,12 +56,16 @@ def test_narrow_floats_round_as_in_pytorch(name):
 def test_limits_match_pytorch(name):
     ours, theirs = getattr(tp, name), getattr(torch, name)
     fields = ["itemsize", "is_floating_point", "is_complex", "is_signed"]
-    assert [getattr(ours, field) for field in fields] == [getattr(theirs, field) for field in fields]
+    assert [getattr(ours, field) for field in fields] == [
+        getattr(theirs, field) for field in fields
+    ]
     if ours.is_floating_point or ours.is_complex:
         for field in ("bits", "max", "min", "tiny"):
             assert getattr(tp.finfo(ours), field) == getattr(torch.finfo(theirs), field)
     elif name != "bool":
-        assert vars(tp.iinfo(ours)) == {field: getattr(torch.iinfo(theirs), field) for field in ("bits", "dtype", "min", "max")}
+        assert vars(tp.iinfo(ours)) == {
+            field: getattr(torch.iinfo(theirs), field) for field in ("bits", "dtype", "min", "max")
+        }
 
 
 @pytest.mark.parametrize("name", BY_NAME)
@@ -96,7 +109,12 @@ def test_arrays_that_cannot_be_shared_are_copied_or_refused():
         lambda fw: (2 - fw.arange(3), 7 // fw.arange(1, 3), 2 ** fw.arange(3), 1 < fw.arange(3)),
         lambda fw: fw.ones(np.int64(2), fw.tensor(3)).sum(axis=1, keepdims=True),
         lambda fw: fw.add(fw.ones(2), 1, out=fw.empty(0, dtype=fw.float64)),
-        lambda fw: (f"{fw.tensor(1.234):.1f}", int(fw.tensor([2.5])), "abc"[fw.tensor(1)], 2 in fw.arange(3)),
+        lambda fw: (
+            f"{fw.tensor(1.234):.1f}",
+            int(fw.tensor([2.5])),
+            "abc"[fw.tensor(1)],
+            2 in fw.arange(3),
+        ),
         lambda fw: (fw.ones(2) == None, list(fw.eye(2)), fw.ones(2, 3).shape[1:].numel()),  # noqa: E711
     ],
 )
@@ -105,7 +123,9 @@ def test_python_values_convert_as_in_pytorch(program):
     assert_same(program(tp), program(torch))
 
 
-@pytest.mark.parametrize("duplicate", [copy.deepcopy, lambda value: pickle.loads(pickle.dumps(value))])
+@pytest.mark.parametrize(
+    "duplicate", [copy.deepcopy, lambda value: pickle.loads(pickle.dumps(value))]
+)
 def test_copies_keep_sharing_attributes_and_flags(duplicate):
     base, weight = tp.arange(6.0), tp.nn.Parameter(tp.ones(2))
     base.note = "kept"

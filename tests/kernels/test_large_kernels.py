@@ -25,7 +25,9 @@ def check(function, *shapes, dtype="float32", tolerance=10, gradients=True):
         rng, kind = np.random.default_rng(0), getattr(fw, dtype)
 
         def draw(shape, fw=fw, rng=rng, kind=kind):
-            return fw.tensor(rng.standard_normal(shape)).to(kind).to(kind if fw is tp else fw.float64)
+            return (
+                fw.tensor(rng.standard_normal(shape)).to(kind).to(kind if fw is tp else fw.float64)
+            )
 
         inputs = [draw(shape).requires_grad_(gradients) for shape in shapes]
         out = function(fw, *inputs)
@@ -41,13 +43,28 @@ def check(function, *shapes, dtype="float32", tolerance=10, gradients=True):
 @pytest.mark.parametrize("dtype", ["float32", "float64", "bfloat16"])
 @pytest.mark.parametrize(
     ("m", "k", "n"),
-    [(1, 777, 1031), (3, 300, 517), (517, 300, 1), (16, 16, 16), (131, 1, 67), (7, 5000, 9), (257, 1100, 193), (40, 33, 4200)],
+    [
+        (1, 777, 1031),
+        (3, 300, 517),
+        (517, 300, 1),
+        (16, 16, 16),
+        (131, 1, 67),
+        (7, 5000, 9),
+        (257, 1100, 193),
+        (40, 33, 4200),
+    ],
 )
 def test_matmul(m, k, n, dtype):
     for flip_a, flip_b in itertools.product((False, True), repeat=2):
         check(
-            lambda fw, a, b, bias, flips=(flip_a, flip_b): fw.addmm(bias, a.t() if flips[0] else a, b.t() if flips[1] else b),
-            (k, m) if flip_a else (m, k), (n, k) if flip_b else (k, n), (n,), dtype=dtype, tolerance=1,
+            lambda fw, a, b, bias, flips=(flip_a, flip_b): fw.addmm(
+                bias, a.t() if flips[0] else a, b.t() if flips[1] else b
+            ),
+            (k, m) if flip_a else (m, k),
+            (n, k) if flip_b else (k, n),
+            (n,),
+            dtype=dtype,
+            tolerance=1,
         )
 
 
@@ -55,34 +72,54 @@ def test_batched_matmul():
     check(lambda fw, a, b: a[:, :, ::2] @ b.mT, (5, 1, 130, 37), (3, 70, 37))
 
 
-@pytest.mark.parametrize(("queries", "keys"), [(1, 300), (3, 515), (200, 200), (300, 130), (70, 600)])
+@pytest.mark.parametrize(
+    ("queries", "keys"), [(1, 300), (3, 515), (200, 200), (300, 130), (70, 600)]
+)
 @pytest.mark.parametrize("masking", ["none", "causal", "bool"])
 def test_attention(queries, keys, masking):
     def attend(fw, query, packed):
         key, value = (each.transpose(1, 2) for each in packed.split(24, -1))
         mask = fw.arange(queries * keys).view(queries, keys) % 3 > 0 if masking == "bool" else None
-        return fw.nn.functional.scaled_dot_product_attention(query, key, value, mask, is_causal=masking == "causal", enable_gqa=True)
+        return fw.nn.functional.scaled_dot_product_attention(
+            query, key, value, mask, is_causal=masking == "causal", enable_gqa=True
+        )
 
     check(attend, (2, 4, queries, 24), (2, keys, 2, 48))
 
 
 @pytest.mark.parametrize("dim", [0, 1, 2])
-@pytest.mark.parametrize("name", ["softmax", "log_softmax", "sum", "mean", "amax", "var", "cumsum", "argmax"])
+@pytest.mark.parametrize(
+    "name", ["softmax", "log_softmax", "sum", "mean", "amax", "var", "cumsum", "argmax"]
+)
 def test_along_each_dim(name, dim):
     check(lambda fw, x: getattr(x, name)(dim), (67, 5, 531), gradients=name != "argmax")
 
 
 def test_layer_norm_with_a_large_mean():
-    check(lambda fw, x, w, b: fw.nn.functional.layer_norm(x + 100, (531,), w, b), (300, 531), (531,), (531,))
+    check(
+        lambda fw, x, w, b: fw.nn.functional.layer_norm(x + 100, (531,), w, b),
+        (300, 531),
+        (531,),
+        (531,),
+    )
 
 
 def test_cross_entropy():
-    check(lambda fw, x: fw.nn.functional.cross_entropy(x * 30, fw.arange(300) * 3, ignore_index=6), (300, 1003))
+    check(
+        lambda fw, x: fw.nn.functional.cross_entropy(x * 30, fw.arange(300) * 3, ignore_index=6),
+        (300, 1003),
+    )
 
 
 @pytest.mark.parametrize("dtype", ["float32", "float64", "float16"])
 def test_pointwise_with_mixed_layouts(dtype):
-    check(lambda fw, a, b, c: fw.nn.functional.gelu(a.t() * b + c[:, ::2]).tanh(), (259, 517), (259,), (517, 518), dtype=dtype)
+    check(
+        lambda fw, a, b, c: fw.nn.functional.gelu(a.t() * b + c[:, ::2]).tanh(),
+        (259, 517),
+        (259,),
+        (517, 518),
+        dtype=dtype,
+    )
 
 
 @pytest.mark.parametrize("dim", [0, 1])

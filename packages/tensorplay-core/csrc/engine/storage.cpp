@@ -100,15 +100,17 @@ Ref<> storage_borrow(PyObject*, Argv args, Py_ssize_t count) {
   return storage;
 }
 
+// Takes the memory of a fresh storage, and gives it ours.
 Ref<> storage_swap(Storage* self, Argv args, Py_ssize_t count) {
   expect_arguments("_swap", count, 1);
   Storage& other = expect<Storage>(args[0]);
-  for (const Storage* storage : {self, &other}) {
-    if (storage->exported || storage->kernels_running ||
-        storage->device.get() != self->device.get()) {
-      fail(ErrorKind::Runtime, "this storage is not resizable or movable: its memory is in use ",
-           storage->exported ? "by an array or buffer" : "elsewhere");
-    }
+  if (self->kernels_running || other.kernels_running || other.exported || &other == self ||
+      other.device.get() != self->device.get()) {
+    fail(ErrorKind::Runtime, "this storage cannot be moved while another thread computes with it");
+  }
+  if (self->exported) {
+    // Arrays still point at the old memory, so it lives as long as we do.
+    other.exported = true, other.predecessor = std::exchange(self->predecessor, &other);
   }
   (self->block.bytes > other.block.bytes ? *self : other).has_shrunk = true;
   std::swap(self->block, other.block);

@@ -38,9 +38,10 @@ struct Storage {
     Ref<> handle;                 // set for Memory::Backend
   } block;
   Ref<Device> device;
-  int kernels_running = 0;  // those that use it without the GIL
-  bool exported = false;    // its address is known outside, so it can never move
-  bool has_shrunk = false;  // only then can a tensor reach past its end
+  Ref<Storage> predecessor;  // holds exported memory that this one has moved out of
+  int kernels_running = 0;   // those that use it without the GIL
+  bool exported = false;     // its address is known outside, so its memory must stay valid
+  bool has_shrunk = false;   // only then can a tensor reach past its end
   PyObject* dict = nullptr;
   PyObject* weak_references = nullptr;
 

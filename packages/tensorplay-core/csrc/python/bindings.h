@@ -17,6 +17,10 @@ Ref<> tensor_item(Tensor* self, Argv args, Py_ssize_t count);
 Ref<> tensor_tolist(Tensor* self, Argv args, Py_ssize_t count);
 Ref<> from_nested(PyObject* module, Argv args, Py_ssize_t count);
 
+// dlpack.cpp
+Ref<> to_dlpack(PyObject* module, Argv args, Py_ssize_t count);
+Ref<> from_dlpack(PyObject* module, Argv args, Py_ssize_t count);
+
 // surgery.cpp: making tensors and changing them, outside the dispatcher.
 void set_requires_grad(Tensor& tensor, bool wanted);
 void set_data(Tensor& tensor, Tensor& source);

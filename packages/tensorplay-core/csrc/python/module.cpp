@@ -168,6 +168,8 @@ Ref<> create_module() {
                                     method<result_dtype>("result_dtype"),
                                     method<broadcast>("broadcast"),
                                     method<from_nested>("from_nested"),
+                                    method<to_dlpack>("to_dlpack"),
+                                    method<from_dlpack>("from_dlpack"),
                                     method<run_backward>("run_backward"),
                                     method<disabled_override>("_disabled_torch_function_impl"),
                                     {}};

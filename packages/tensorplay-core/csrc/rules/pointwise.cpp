@@ -10,6 +10,7 @@ enum Flags {
   kBoolResult = 2,
   kRealResult = 4,        // of complex operands
   kFirstIsCondition = 8,  // a bool tensor that takes no part in promotion
+  kDivides = 16,  // on integers it can fail midway, and must not leave a tensor half written
 };
 
 bool is_operand(const Plan& plan, size_t index) {
@@ -50,7 +51,7 @@ void pointwise_rule(Plan& plan) {
   if (flags & kBoolResult) dtype = DType::Bool;
   if (flags & kRealResult) dtype = real_dtype(dtype);
 
-  if (can_write_directly(plan, shape, dtype, true)) {
+  if (can_write_directly(plan, shape, dtype, true) && !(flags & kDivides && !is_inexact(dtype))) {
     plan.outs.push_back(plan.destination);
   } else if (model && !model->contiguous && model->shape == shape) {
     plan.outs.push_back(empty_like(*model, dtype, device));

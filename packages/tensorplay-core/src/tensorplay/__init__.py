@@ -7,6 +7,9 @@ from math import e, inf, nan, pi
 from tensorplay import _C, _ops, _registry, _tensor, amp, autograd, overrides, plugins, random
 from tensorplay._C import Tensor, UntypedStorage, get_num_threads, set_num_threads
 from tensorplay._devices import device, get_default_device, set_default_device
+from tensorplay._dlpack import from_dlpack, to_dlpack
+from tensorplay.storage import TypedStorage, is_storage
+from tensorplay.autograd.anomaly_mode import is_anomaly_check_nan_enabled, is_anomaly_enabled
 from tensorplay._dtypes import (
     bfloat16,
     bool,

@@ -12,7 +12,7 @@ class Family(NamedTuple):
     is_view: bool = False
 
 
-INT_TO_FLOAT, BOOL_RESULT, REAL_RESULT, FIRST_IS_CONDITION = 1, 2, 4, 8
+INT_TO_FLOAT, BOOL_RESULT, REAL_RESULT, FIRST_IS_CONDITION, DIVIDES = 1, 2, 4, 8, 16
 
 
 def pointwise(flags: int = 0) -> Family:

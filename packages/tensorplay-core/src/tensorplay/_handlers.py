@@ -7,7 +7,8 @@ and calls ``op.redispatch``. The only op it sees that mutates is ``copy_``.
 - Above level 0 are the function transforms. Wrappers and the tensors inside them have separate
   graphs, so transforms nest in any order.
 - At level 0 are other representations of a tensor, and tracers. Autograd has already recorded the
-  op, so the handler runs without grad.
+  op, so the handler runs without grad. Autograd saves aliases that no op made, so a tracer knows a
+  value by its storage and layout, not by its object.
 """
 
 from __future__ import annotations

@@ -63,6 +63,33 @@ class _StorageMethods:
     def tolist(self: Any) -> list[int]:
         return as_bytes(self).tolist()
 
+    def fill_(self: Any, value: int) -> UntypedStorage:
+        as_bytes(self).fill_(value)
+        return self
+
+    def cpu(self: Any) -> UntypedStorage:
+        return as_bytes(self).cpu().untyped_storage()
+
+    def share_memory_(self: Any) -> UntypedStorage:
+        """Move a CPU storage into memory that other processes can map.
+
+        Arrays that ``numpy()`` gave before keep the old memory.
+        """
+        from tensorplay import _shared_memory
+
+        if self.device.type == "cpu" and not self.is_shared():
+            self._swap(_shared_memory.allocate(self.nbytes()).copy_(self))
+        return self
+
+    def is_shared(self: Any) -> bool:
+        return hasattr(self._lender, "descriptor") or not self.nbytes()
+
+    def __getitem__(self: Any, index: int) -> int:
+        return as_bytes(self)[index].item()
+
+    def __setitem__(self: Any, index: int | slice, value: int) -> None:
+        as_bytes(self)[index] = value
+
     def __deepcopy__(self: Any, memo: dict[int, Any]) -> UntypedStorage:
         return self.clone()
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import tensorplay as tp
 from tensorplay._C import Tensor
-from tensorplay._families import INT_TO_FLOAT, REAL_RESULT, pointwise
+from tensorplay._families import DIVIDES, INT_TO_FLOAT, REAL_RESULT, pointwise
 from tensorplay._ops._common import conjugate, zero_gradient
 from tensorplay._ops._elementwise import as_tensors
 from tensorplay._registry import export, op
@@ -68,12 +68,12 @@ for _form in ("", "r", "i"):
     export("Tensor", f"__{_form}div__", getattr(Tensor, f"__{_form}truediv__"))
 
 
-@op(pointwise(), method=True, inplace=True, operator="floordiv")
+@op(pointwise(DIVIDES), method=True, inplace=True, operator="floordiv")
 def floor_divide(input: Operand, other: Operand) -> Tensor:
     """``input / other``, rounded down."""
 
 
-@op(pointwise())
+@op(pointwise(DIVIDES))
 def _trunc_divide(input: Operand, other: Operand) -> Tensor:
     """``input / other``, rounded toward zero."""
 
@@ -101,7 +101,7 @@ def div_(input: Tensor, other: Operand, *, rounding_mode: str | None = None) -> 
     return _division(rounding_mode).inplace(input, other)
 
 
-@op(pointwise(), method=True, inplace=True, operator="mod")
+@op(pointwise(DIVIDES), method=True, inplace=True, operator="mod")
 def remainder(input: Operand, other: Operand) -> Tensor:
     """The remainder that has the sign of ``other``, as Python's ``%``."""
 
@@ -111,7 +111,7 @@ remainder.vjp(
 )
 
 
-@op(pointwise(), method=True, inplace=True)
+@op(pointwise(DIVIDES), method=True, inplace=True)
 def fmod(input: Tensor, other: Operand) -> Tensor:
     """The remainder that has the sign of ``input``, as C's ``fmod``."""
 

@@ -67,6 +67,8 @@ def _sgd_step(
             grad = grad + weight_decay * param
         if momentum_buffers:
             buffer = momentum_buffers[position]
-            buffer.copy_(grad if first else buffer * momentum + grad * (1 - dampening))
-            grad = grad + momentum * buffer if nesterov else buffer
+            # A clone, because a differentiable step may save it and the next one overwrites it.
+            velocity = grad if first else buffer.clone() * momentum + grad * (1 - dampening)
+            buffer.copy_(velocity)
+            grad = grad + momentum * velocity if nesterov else velocity
         param.sub_(grad * lr)

@@ -6,10 +6,10 @@ from collections.abc import Sequence
 from typing import Any
 
 import tensorplay as tp
-from tensorplay import _C
 from tensorplay._C import Node, Tensor
 from tensorplay._registry import tensor_method
 from tensorplay._types import Device, DType, Ints
+from tensorplay.autograd import _passes
 from tensorplay.autograd.graph import GradientEdge
 
 
@@ -54,7 +54,7 @@ def _run(
     if len(grads) != len(outputs):
         raise RuntimeError(f"got {len(outputs)} tensors and {len(grads)} gradients")
     seeds = [_seed(output, grads[position], position) for position, output in enumerate(outputs)]
-    return _C.run_backward(
+    return _passes.run(
         outputs, seeds, create if retain is None else retain, create, inputs, accumulate
     )
 
@@ -94,15 +94,37 @@ def grad(
     grad_outputs: Tensor | Sequence[Tensor | None] | None = None,
     retain_graph: bool | None = None,
     create_graph: bool = False,
-    *,
+    only_inputs: bool = True,
     allow_unused: bool | None = None,
+    is_grads_batched: bool = False,
     materialize_grads: bool = False,
 ) -> tuple[Any, ...]:
     """Return the gradient of ``outputs`` for each of ``inputs``, leaving every ``.grad`` alone.
 
     An input that the outputs do not depend on is an error, or None with ``allow_unused``, or zeros
-    with ``materialize_grads``.
+    with ``materialize_grads``. With ``is_grads_batched``, dim 0 of ``grad_outputs`` and of the
+    results runs over separate passes.
     """
+    if not only_inputs:
+        raise ValueError("only_inputs=False is obsolete; backward() accumulates into other leaves")
+    if is_grads_batched:
+        passes = [
+            grad(
+                outputs,
+                inputs,
+                seeds,
+                True,
+                create_graph,
+                True,
+                allow_unused,
+                False,
+                materialize_grads,
+            )
+            for seeds in zip(*_as_tuple(grad_outputs), strict=True)
+        ]
+        return tuple(
+            None if found[0] is None else tp.stack(found) for found in zip(*passes, strict=True)
+        )
     if materialize_grads and allow_unused is False:
         raise ValueError("materialize_grads=True needs allow_unused to be True or unset")
     targets = _targets(inputs)

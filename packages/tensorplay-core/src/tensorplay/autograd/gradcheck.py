@@ -8,6 +8,7 @@ from typing import Any
 
 import tensorplay as tp
 from tensorplay._C import Tensor
+from tensorplay.autograd import _passes
 from tensorplay.autograd._engine import grad
 
 
@@ -26,7 +27,8 @@ def _inexact(values: Any) -> list[Tensor]:
 
 def _as_reals(tensors: Sequence[Tensor]) -> Tensor:
     """All elements as one real vector: a complex number counts as its two parts."""
-    parts = [tp.view_as_real(each) if each.is_complex() else each for each in tensors]
+    dense = [each if each.layout is tp.strided else each.to_dense() for each in tensors]
+    parts = [tp.view_as_real(each) if each.is_complex() else each for each in dense]
     return tp.cat([part.reshape(-1).double() for part in parts] or [tp.zeros(0)])
 
 
@@ -54,34 +56,54 @@ def gradcheck(
     atol: float = 1e-5,
     rtol: float = 1e-3,
     raise_exception: bool = True,
+    nondet_tol: float = 0.0,
+    check_undefined_grad: bool = True,
+    check_grad_dtypes: bool = False,
+    check_batched_grad: bool = False,
+    check_forward_ad: bool = False,
     fast_mode: bool = False,
 ) -> bool:
     """Compare the Jacobian from autograd with one from central differences.
 
     Use double precision. ``fast_mode`` checks one random projection per input, not every entry.
+    Two backward passes must agree to ``nondet_tol``, and with ``check_undefined_grad`` a pass that
+    starts from no gradient must give none, or zeros. The engine casts every gradient to its input's
+    dtype, and runs batched gradients as separate passes, so those two checks always hold.
     """
+    if check_forward_ad:
+        raise NotImplementedError("check_forward_ad needs forward-mode differentiation")
     args = _as_tuple(inputs)
     leaves = [arg for arg in _inexact(args) if arg.requires_grad]
     if not leaves:
         raise ValueError("gradcheck expects at least one input tensor to require gradient")
     if any(leaf.dtype not in (tp.float64, tp.complex128) for leaf in leaves):
         warnings.warn("gradcheck is likely to fail on inputs below double precision", stacklevel=2)
-    for number, leaf in enumerate(leaves):
+
+    def fault(leaf: Tensor) -> str | None:
         outputs = _inexact(func(*args))
         rows = _directions(len(_as_reals(outputs)), fast_mode)
         columns = _directions(len(_as_reals([leaf])), fast_mode)
         if not rows.numel() or not columns.numel():
-            continue
-        analytical = tp.stack([_pull_back(outputs, row, leaf) for row in rows]).cpu() @ columns.T
+            return None
+        pulled = tp.stack([_pull_back(outputs, row, leaf) for row in rows])
+        analytical = pulled.cpu() @ columns.T
         slopes = [_slope(func, args, leaf, column, eps) for column in columns]
         numerical = rows @ tp.stack(slopes, 1).cpu()
         if not tp.allclose(analytical, numerical, rtol, atol):
-            if not raise_exception:
-                return False
-            raise GradcheckError(
-                f"Jacobian mismatch for differentiable input {number}:\n"
-                f"numerical: {numerical}\nanalytical: {analytical}"
-            )
+            return f"Jacobian mismatch:\nnumerical: {numerical}\nanalytical: {analytical}"
+        if (_pull_back(outputs, rows[0], leaf) - pulled[0]).abs().max() > nondet_tol:
+            return f"Backward is not reentrant: two passes differ by more than {nondet_tol}"
+        roots = [output for output in outputs if output.requires_grad and check_undefined_grad]
+        (found,) = _passes.run(roots, [None] * len(roots), True, False, [leaf], False)
+        if found is not None and _as_reals([found]).any():
+            return "a backward pass that starts from no gradient gives one that is not zero"
+        return None
+
+    for number, leaf in enumerate(leaves):
+        if (report := fault(leaf)) and raise_exception:
+            raise GradcheckError(f"for differentiable input {number}: {report}")
+        if report:
+            return False
     return True
 
 

@@ -2,16 +2,27 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+import functools
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack
 from typing import Any, NamedTuple
 
 from tensorplay import _C, _state
 from tensorplay._C import Node, Tensor
 from tensorplay._registry import extends
-from tensorplay.autograd import _hooks
+from tensorplay.autograd import _hooks, _passes
 from tensorplay.utils.hooks import RemovableHandle
 
-__all__ = ["GradientEdge", "Node", "get_gradient_edge", "increment_version", "saved_tensors_hooks"]
+__all__ = [
+    "GradientEdge",
+    "Node",
+    "get_gradient_edge",
+    "increment_version",
+    "saved_tensors_hooks",
+    "save_on_cpu",
+    "allow_mutation_on_saved_tensors",
+    "register_multi_grad_hook",
+]
 
 
 @extends(Node)
@@ -74,3 +85,56 @@ class saved_tensors_hooks(_state.setting):
         self, pack_hook: Callable[[Tensor], Any], unpack_hook: Callable[[Any], Tensor]
     ) -> None:
         super().__init__(_state.SAVED_TENSOR_HOOKS, (pack_hook, unpack_hook))
+
+
+class save_on_cpu(saved_tensors_hooks):
+    """Inside it, what nodes save waits on the CPU until the backward pass needs it."""
+
+    def __init__(self, pin_memory: bool = False) -> None:
+        def pack(tensor: Tensor) -> tuple[Any, Tensor]:
+            kept = tensor.cpu()
+            return tensor.device, kept.pin_memory() if pin_memory and kept is not tensor else kept
+
+        super().__init__(pack, lambda packed: packed[1].to(packed[0]))
+
+
+class allow_mutation_on_saved_tensors(saved_tensors_hooks):
+    """Inside it, nodes save copies, so the originals may be overwritten before the backward pass."""
+
+    def __init__(self) -> None:
+        super().__init__(Tensor.clone, lambda kept: kept)
+
+
+class _Handles(ExitStack):
+    remove = ExitStack.close
+
+
+def register_multi_grad_hook(
+    tensors: Sequence[Tensor], fn: Callable[[Any], None], *, mode: str = "all"
+) -> Any:
+    """Call ``fn`` once in each backward pass that reaches any of the tensors.
+
+    In mode "all" it gets a list of their gradients, with None for those that the pass does not
+    compute; in mode "any", the first gradient. The result's ``remove()`` takes the hook off.
+    """
+    if mode not in ("all", "any"):
+        raise ValueError(f"mode must be 'all' or 'any', but got {mode!r}")
+    handles, count = _Handles(), len(tensors)
+
+    def finish(arrived: dict[int, Any]) -> None:
+        if not arrived.setdefault(-1, False):
+            arrived[-1] = True
+            fn([arrived.get(position) for position in range(count)])
+
+    def on_gradient(position: int, grad: Tensor) -> None:
+        arrived = _passes.current().notes.setdefault(handles, {})
+        arrived[position] = grad
+        if len(arrived) == 1:
+            fn(grad) if mode == "any" else _passes.queue_callback(lambda: finish(arrived))
+        if len(arrived) == count and mode == "all":
+            finish(arrived)
+
+    for position, tensor in enumerate(tensors):
+        if tensor.requires_grad:
+            handles.enter_context(tensor.register_hook(functools.partial(on_gradient, position)))
+    return handles

@@ -78,8 +78,6 @@ class SGD(GroupwiseOptimizer):
             if (buffer := self.state[parameter].get("momentum_buffer")) is None:
                 new.append(parameter)
                 continue
-            if group["differentiable"]:  # the last step's graph still needs the old values
-                buffer = self.state[parameter]["momentum_buffer"] = buffer.clone()
             moving.append(parameter)
             buffers.append(buffer)
         if moving:

@@ -1,10 +1,10 @@
-"""`Tensor.type`, and the class names by which older programs state a dtype and a device."""
+"""The ways in which older programs state a dtype and a device."""
 
 from __future__ import annotations
 
 from typing import Any
 
-from tensorplay import _dtypes
+from tensorplay import _devices, _dtypes
 from tensorplay._C import Tensor
 from tensorplay._registry import tensor_method
 
@@ -35,3 +35,18 @@ def type(self: Tensor, dtype: Any = None, non_blocking: bool = False) -> Any:
         raise ValueError(f"type(): invalid type {dtype!r}; expected one like {type(self)!r}")
     device = self.device if place == self.device.type else place or "cpu"
     return self.to(device, found[0], non_blocking)
+
+
+@tensor_method
+def cuda(
+    self: Tensor, device: Any = None, non_blocking: bool = False, memory_format: Any = None
+) -> Tensor:
+    """This tensor on a CUDA device, which needs the package tensorplay-cuda."""
+    target = (
+        _devices.device("cuda", device)
+        if device is None or isinstance(device, int)
+        else _devices.device(device)
+    )
+    if target.type != "cuda":
+        raise RuntimeError(f"cuda(): expected a CUDA device, but got {target}")
+    return self.to(target, non_blocking=non_blocking, memory_format=memory_format)

@@ -1,0 +1,45 @@
+"""The backward passes that are running on this thread."""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Callable
+from typing import Any
+
+from tensorplay import _C
+
+
+class Pass:
+    def __init__(self) -> None:
+        self.callbacks: list[Callable[[], Any]] = []
+        #: Whatever hooks need to keep for the length of the pass.
+        self.notes: dict[Any, Any] = {}
+
+
+class _Running(threading.local):
+    innermost: Pass | None = None
+
+
+_running = _Running()
+
+
+def run(*arguments: Any) -> tuple[Any, ...]:
+    outer, _running.innermost = _running.innermost, Pass()
+    try:
+        results = _C.run_backward(*arguments)
+        for callback in _running.innermost.callbacks:
+            callback()
+        return results
+    finally:
+        _running.innermost = outer
+
+
+def current() -> Pass:
+    if _running.innermost is None:
+        raise RuntimeError("this can be done only during a backward pass")
+    return _running.innermost
+
+
+def queue_callback(callback: Callable[[], Any]) -> None:
+    """Call it when the current backward pass has finished."""
+    current().callbacks.append(callback)

@@ -12,7 +12,7 @@ from tensorplay._arguments import NUMBER_TYPES, is_numpy
 from tensorplay._C import Tensor
 from tensorplay._registry import op
 from tensorplay._size import Size
-from tensorplay._types import Device, DType
+from tensorplay._types import Device, DType, Ints
 
 _MAX_DIMS = 64
 
@@ -94,6 +94,69 @@ def as_tensor(data: Any, dtype: DType | None = None, device: Device | None = Non
 
 
 @op()
+def asarray(
+    obj: Any,
+    *,
+    dtype: DType | None = None,
+    device: Device | None = None,
+    copy: bool | None = None,
+    requires_grad: bool | None = None,
+) -> Tensor:
+    """``as_tensor``, also for buffers and DLPack. ``copy`` forces a copy, or forbids one."""
+    if is_numpy(obj, "ndarray"):
+        source = from_numpy(obj) if copy is False else _from_array(obj, share=True)
+    elif isinstance(obj, Tensor):
+        source = obj
+    elif hasattr(obj, "__dlpack__") or type(obj).__name__ == "PyCapsule":
+        source = tp.from_dlpack(obj)
+    elif not is_numpy(obj, "generic") and _has_buffer(obj):
+        source = frombuffer(obj, dtype=dtype or tp.get_default_dtype())
+    elif copy is False:
+        raise ValueError(f"cannot share the memory of a {type(obj).__name__}; allow a copy")
+    else:
+        return tensor(obj, dtype=dtype, device=device, requires_grad=bool(requires_grad))
+    made = _build(source, dtype, device or _C.get_setting(_state.DEFAULT_DEVICE), bool(copy))
+    if copy is False and made is not source:
+        raise ValueError(
+            f"cannot see {source.dtype} on {source.device} as {made.dtype} on {made.device} "
+            "without a copy"
+        )
+    if requires_grad is None or requires_grad == made.requires_grad:
+        return made
+    return made.requires_grad_() if requires_grad else made.detach()
+
+
+def _has_buffer(obj: Any) -> bool:
+    try:
+        memoryview(obj).release()
+    except TypeError:
+        return False
+    return True
+
+
+@op()
+def frombuffer(
+    buffer: Any, *, dtype: DType, count: int = -1, offset: int = 0, requires_grad: bool = False
+) -> Tensor:
+    """A vector over a buffer's own memory, from ``offset`` bytes in. A negative count means all.
+
+    If the buffer is read-only, so is the tensor.
+    """
+    if not _has_buffer(buffer):
+        raise ValueError(f"a {type(buffer).__name__} does not implement the buffer protocol")
+    memory, size = memoryview(buffer), dtype.itemsize
+    length = memory.nbytes - offset if count < 0 else count * size
+    if not 0 <= offset < offset + length <= memory.nbytes or length % size:
+        raise ValueError(
+            f"cannot take {'whole' if count < 0 else count} elements of {size} bytes at offset "
+            f"{offset} from a buffer of {memory.nbytes} bytes"
+        )
+    storage = _C.UntypedStorage._borrow(memory.cast("B")[offset : offset + length])
+    made = _C.from_storage(storage, dtype, 0, (length // size,), (1,))
+    return made.requires_grad_(requires_grad)
+
+
+@op()
 def from_numpy(ndarray: Any) -> Tensor:
     """A tensor over the array's own memory. If the array is read-only, so is the tensor."""
     from tensorplay import _numpy
@@ -114,6 +177,31 @@ def new_tensor(
     return tensor(
         data, dtype=dtype or input.dtype, device=device or input.device, requires_grad=requires_grad
     )
+
+
+@op(namespace=None, method=True)
+def new(
+    input: Tensor, *args: Any, size: Ints | None = None, device: Device | None = None
+) -> Tensor:
+    """A tensor of this dtype and device: from sizes or data, or over a tensor or storage."""
+    device = device or input.device
+    if device.type != input.device.type:
+        raise RuntimeError(f"expected a {input.device.type} device, but got {device}")
+    args = args if size is None else (*args, Size(size))
+    first = args[0] if args else 0
+    if isinstance(first, Size | int) or is_numpy(first, "integer") or len(args) > 1:
+        return input.new_empty(*args or (0,), device=device)
+    if isinstance(first, Tensor):
+        if (first.dtype, first.device) != (input.dtype, device):
+            raise TypeError(
+                f"expected {input.dtype} on {device}, but got {first.dtype} on {first.device}"
+            )
+        return first[...]
+    if isinstance(first, _C.UntypedStorage) or hasattr(first, "untyped"):
+        return input.new_empty(0, device=device).set_(first)
+    if not hasattr(first, "__len__"):
+        raise TypeError(f"data must be a sequence, not {type(first).__name__}")
+    return tensor(first, dtype=input.dtype, device=device)
 
 
 def legacy_constructor(

@@ -2,16 +2,16 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import Any
 
-import tensorplay as tp
 from tensorplay import _C, _devices, _dtypes, _layouts
 from tensorplay._C import Tensor
 from tensorplay._families import Family
 from tensorplay._layouts import strides_for
 from tensorplay._ops._common import zero_gradient
 from tensorplay._registry import op, tensor_method
-from tensorplay._types import Device, DType, Ints, MemoryFormat, Number, Operand, Sizes
+from tensorplay._types import Device, DType, Ints, MemoryFormat, Number, Operand
 
 
 @op(Family("copy"), namespace=None)
@@ -44,11 +44,23 @@ def fill_(input: Tensor, value: Operand) -> Tensor:
     """Set every element to a number, or to the value of a 0-d tensor."""
     if not isinstance(value, Tensor):
         return fill.inplace(input, value)
+    return copy.inplace(input, _zero_dimensional(value))
+
+
+def _zero_dimensional(value: Tensor) -> Tensor:
     if value.ndim:
         raise RuntimeError(
             f"the value must be a 0-dimension tensor, but has shape {tuple(value.shape)}"
         )
-    return copy.inplace(input, value)
+    return value
+
+
+@op(name="fill")
+def _filled(input: Tensor, value: Operand) -> Tensor:
+    """A tensor like ``input`` in which every element is a number, or a 0-d tensor's value."""
+    if isinstance(value, Tensor):
+        return copy(input, _zero_dimensional(value))
+    return fill(input, value)
 
 
 @op(method=True)
@@ -193,19 +205,32 @@ for _name, _dtype in {
     _declare_cast(_name, _dtypes.BY_NAME[_dtype])
 
 
+def _map_elements(target: Tensor, function: Callable[..., Any], *others: Tensor) -> Tensor:
+    tensors = (target, *(other.expand(target.shape) for other in others))
+    if any(each.requires_grad for each in tensors):
+        raise RuntimeError(
+            "cannot run a Python function on a tensor that requires grad; detach() it"
+        )
+    if any(not each.is_cpu or each.dtype is not target.dtype for each in tensors):
+        found = ", ".join(f"{each.dtype} on {each.device}" for each in tensors)
+        raise TypeError(f"expected CPU tensors of one dtype, but got {found}")
+    values = list(map(function, *(each.reshape(-1).tolist() for each in tensors)))
+    return target.copy_(target.new_tensor(values).view(target.shape))
+
+
 @op(namespace=None, method=True)
-def resize_(input: Tensor, size: Sizes, *, memory_format: MemoryFormat | None = None) -> Tensor:
-    """Take a new shape over the same storage, which grows if it must. New elements are unset."""
-    if input.shape == size and memory_format is None:
-        return input
-    if input.requires_grad or input._handler is not None:
-        raise RuntimeError("cannot resize a tensor that requires grad or is inside a transform")
-    model = tp.empty(size, dtype=input.dtype, device="meta")  # checks the size
-    storage, offset = input.untyped_storage(), input.storage_offset()
-    needed = (offset + model.numel()) * input.element_size()
-    if model.numel() and needed > storage.nbytes():
-        storage.resize_(needed)
-    strides = strides_for(size, memory_format) or model.stride()
-    input.data = _C.from_storage(storage, input.dtype, offset, size, strides)
-    _C.advance_version(input)
-    return input
+def apply_(input: Tensor, callable: Any) -> Tensor:
+    """Replace each element with what a Python function makes of it."""
+    return input if input.is_meta else _map_elements(input, callable)
+
+
+@op(namespace=None, method=True)
+def map_(input: Tensor, other: Tensor, callable: Any) -> Tensor:
+    """``apply_``, with the matching element of ``other`` as a second argument."""
+    return input if input.is_meta else _map_elements(input, callable, other)
+
+
+@op(namespace=None, method=True)
+def map2_(input: Tensor, x: Tensor, y: Tensor, callable: Any) -> Tensor:
+    """``apply_``, with the matching elements of two more tensors as arguments."""
+    return input if input.is_meta else _map_elements(input, callable, x, y)

@@ -239,11 +239,31 @@ def _scatter_gradients(
     return grad if needs[0] else None, to_src
 
 
+@op(shaped(lambda input, dim, index: (index.shape, input.dtype)))
+def _gather_sparsely(input: Tensor, dim: int, index: Tensor) -> Tensor:
+    """``_gather``, with a sparse gradient."""
+    return _gather(_at_least_1d(input), dim, _at_least_1d(index)).view(index.shape)
+
+
+def _sparse_gradient(grad: Tensor, input_shape: Ints, dim: int, index: Tensor) -> Tensor:
+    positions = list(_unravel(tp.arange(index.numel(), device=grad.device), index.shape or (1,)))
+    positions[dim] = index.reshape(-1)
+    indices = tp.stack(positions)[: len(input_shape)]
+    return tp.sparse_coo_tensor(indices, grad.reshape(-1), input_shape)
+
+
+_gather_sparsely.vjp(input=_sparse_gradient)
+
+
 @op(method=True)
-def gather(input: Tensor, dim: int, index: Tensor) -> Tensor:
+def gather(input: Tensor, dim: int, index: Tensor, *, sparse_grad: bool = False) -> Tensor:
     """For each position of ``index``, the element of ``input`` there, moved along ``dim`` to it."""
     dim = wrap_dim(dim, input.shape)
     _check_gather(input, dim, index)
+    if not index.numel() and index.ndim != input.ndim:
+        return input.reshape(-1)[:0].view(index.shape).clone()
+    if sparse_grad:
+        return _gather_sparsely(input, dim, as_index(index))
     if input.ndim and index.ndim:
         return _gather(input, dim, as_index(index))
     return _gather(_at_least_1d(input), 0, _at_least_1d(as_index(index))).view(index.shape)

@@ -108,7 +108,7 @@ slice.vjp(
 )
 
 
-@op(view_by("split"), method=True)
+@op(view_by("split"), method=True, aliases=["unsafe_split_with_sizes"])
 def split_with_sizes(input: Tensor, split_sizes: Ints, dim: int = 0) -> tuple[Tensor, ...]:
     """Views of consecutive pieces along a dim."""
 

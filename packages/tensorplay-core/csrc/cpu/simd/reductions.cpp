@@ -68,6 +68,13 @@ struct Square {
   }
 };
 
+struct ZeroIfNan {
+  template <class T>
+  TP_INLINE T operator()(T x) const {
+    return x == x ? x : T{};
+  }
+};
+
 struct Magnitude {
   template <class T>
   TP_INLINE T operator()(T x) const {
@@ -406,6 +413,7 @@ TP_KERNEL(mean) {
   return accumulate<Sum>(call, Finish::Average);
 }
 
+TP_KERNEL(_nansum) { return measure<Sum, ZeroIfNan>(call, Finish::Plain); }
 TP_KERNEL(_euclidean_norm) { return measure<Sum, Square>(call, Finish::Root); }
 TP_KERNEL(_taxicab_norm) { return measure<Sum, Magnitude>(call, Finish::Plain); }
 TP_KERNEL(_maximum_norm) { return measure<Peak, Magnitude>(call, Finish::NonEmpty); }

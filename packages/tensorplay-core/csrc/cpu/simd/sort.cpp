@@ -1,4 +1,4 @@
-// Sorting and top-k. Every dtype is mapped to unsigned keys that sort in the wanted order.
+// Sorting, top-k and ranks. Every dtype is mapped to unsigned keys that sort in the wanted order.
 #include "cpu/registry.h"
 #include "cpu/simd/radix_sort.h"
 #include "cpu/walk.h"
@@ -186,27 +186,79 @@ void select_rows(const Call& call, int dim, const Codec<Key>& codec) {
   });
 }
 
-// Fills the outputs with as many of each row's first elements as they have room for.
-bool select(const Call& call, const Value& dim_value, bool descending) {
-  const View &values = call.out(0), &indices = call.out(1), &input = call[0].tensor();
+// The index of the item that a stable sort would put at `rank`. Each round keeps, in order, only
+// the one bucket of keys that holds it.
+template <class Key>
+i64 index_at_rank(Key* keys, Key* indices, i64 count, i64 rank) {
+  for (i64 i = 0; i < count; ++i) indices[i] = Key(i);
+  while (true) {
+    Key low = keys[0], high = low;
+    for (i64 i = 0; i < count; ++i) low = std::min(low, keys[i]), high = std::max(high, keys[i]);
+    if (low == high) return indices[rank];
+    const int bits = std::min<int>(std::bit_width(uint64_t(count)), 11);
+    const int shift = std::max(int(std::bit_width(Key(high - low))) - bits, 0);
+    Key sizes[1 << 11], bucket = 0;
+    std::fill_n(sizes, 1 << bits, 0);
+    for (i64 i = 0; i < count; ++i) ++sizes[(keys[i] - low) >> shift];
+    for (; rank >= i64(sizes[bucket]); ++bucket) rank -= sizes[bucket];
+    i64 kept = 0;
+    for (i64 i = 0; i < count; ++i) {
+      const Key key = keys[i];
+      keys[kept] = key, indices[kept] = indices[i];
+      kept += (key - low) >> shift == bucket;
+    }
+    count = kept;
+  }
+}
+
+template <class Key>
+void find_ranks(const Call& call, int dim, const Codec<Key>& codec) {
+  const View &out = call.out(), &input = call[0].tensor(), &ranks = call[2].tensor();
+  const i64 length = input.shape[dim], size = size_of(input.dtype);
+  Walk<3> rows;
+  for (int i = 0; i < input.ndim; ++i) {
+    if (i != dim) rows.add(input.shape[i], {input.strides[i], ranks.strides[i], out.strides[i]});
+  }
+  parallel_for(rows.count(), kGrain / length + 1, [&](i64 begin, i64 end) {
+    Scratch<Key> scratch(2 * length);
+    Key* keys = scratch.data();
+    rows.each(begin, end, [&](i64, auto at) {
+      const Row row{input.data + at[0] * size, nullptr, nullptr, input.strides[dim], 0};
+      codec.encode(codec, row, 0, length, keys);
+      const i64 rank = std::clamp<i64>(ranks.as<i64>()[at[1]], 0, length - 1);
+      out.as<i64>()[at[2]] = index_at_rank(keys, keys + length, length, rank);
+    });
+  });
+}
+
+// Calls `body` with a codec whose keys can hold both an element and its index along `dim`.
+template <class Body>
+void with_codec(const View& input, int dim, bool descending, const Body& body) {
   const DType dtype = input.dtype;
   if (is_complex(dtype) || is_float8(dtype)) {
     fail(ErrorKind::Unsupported, "does not support dtype ", dtype);
   }
-  const int dim = checked_dim(dim_value, input), size = size_of(dtype);
-  require_fit(values.dtype == dtype && indices.dtype == DType::Int64 && values.contiguous &&
-              indices.contiguous && same_shape(values, indices) && values.ndim == input.ndim);
-  for (int i = 0; i < input.ndim; ++i) {
-    require_fit(i == dim ? values.shape[i] <= input.shape[i] : values.shape[i] == input.shape[i]);
-  }
+  const int size = size_of(dtype);
   const auto with_keys = [&]<class Key>(Key) {
     const auto make = size == 1   ? codec_of<Key, uint8_t>
                       : size == 2 ? codec_of<Key, uint16_t>
                       : size == 4 ? codec_of<Key, uint32_t>
                                   : codec_of<Key, Key>;
-    select_rows(call, dim, make(dtype, descending));
+    body(make(dtype, descending));
   };
   size < 8 && input.shape[dim] <= UINT32_MAX ? with_keys(uint32_t()) : with_keys(uint64_t());
+}
+
+// Fills the outputs with as many of each row's first elements as they have room for.
+bool select(const Call& call, const Value& dim_value, bool descending) {
+  const View &values = call.out(0), &indices = call.out(1), &input = call[0].tensor();
+  const int dim = checked_dim(dim_value, input);
+  require_fit(values.dtype == input.dtype && indices.dtype == DType::Int64 && values.contiguous &&
+              indices.contiguous && same_shape(values, indices) && values.ndim == input.ndim);
+  for (int i = 0; i < input.ndim; ++i) {
+    require_fit(i == dim ? values.shape[i] <= input.shape[i] : values.shape[i] == input.shape[i]);
+  }
+  with_codec(input, dim, descending, [&](const auto& codec) { select_rows(call, dim, codec); });
   return true;
 }
 
@@ -215,5 +267,15 @@ bool select(const Call& call, const Value& dim_value, bool descending) {
 TP_KERNEL(_sort) { return select(call, call[1], call[2].flag()); }
 
 TP_KERNEL(_topk) { return select(call, call[2], call[3].flag()); }
+
+TP_KERNEL(_index_at_rank) {
+  const View &out = call.out(), &input = call[0].tensor(), &ranks = call[2].tensor();
+  const int dim = checked_dim(call[1], input);
+  require_fit(out.dtype == DType::Int64 && ranks.dtype == DType::Int64 && same_shape(out, ranks) &&
+              out.ndim == input.ndim && input.shape[dim] > 0);
+  for (int i = 0; i < input.ndim; ++i) require_fit(out.shape[i] == (i == dim ? 1 : input.shape[i]));
+  with_codec(input, dim, false, [&](const auto& codec) { find_ranks(call, dim, codec); });
+  return true;
+}
 
 }  // namespace tp::cpu::TP_ISA

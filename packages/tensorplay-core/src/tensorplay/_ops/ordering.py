@@ -86,66 +86,75 @@ def msort(input: Tensor) -> Tensor:
     return sort(input, 0).values
 
 
-def _pick(input: Tensor, dim: int, keepdim: bool, choose: Callable[[Tensor], Any]) -> Any:
-    """One element of each row, and its index. ``choose`` gets sorted rows and gives the ranks."""
+@op(shaped(lambda input, dim, ranks: ranks), differentiable=0)
+def _index_at_rank(input: Tensor, dim: int, ranks: Tensor) -> Tensor:
+    """Where the element is that sorting would put at each row's rank."""
+    return _sort(input, dim, False)[1].gather(dim, ranks)
+
+
+def _pick(input: Tensor, dim: int, keepdim: bool, choose: Callable[[Tensor, int], Tensor]) -> Any:
+    """One element of each row, and its index, which ``choose`` gives with the dim kept."""
     dim = wrap_dim(dim, input.shape)
-    if input.ndim and not input.size(dim):
+    if not input.ndim:
+        return input.clone(), choose(input.view(1), 0).squeeze(0)
+    if not input.size(dim):
         raise IndexError(
             f"expected reduction dim {dim} to have non-zero size, but the shape is "
             f"{tuple(input.shape)}"
         )
-    rows = input.transpose(dim, -1) if input.ndim else input.view(1)
-    ordered, order = _sort(rows.detach(), rows.ndim - 1, False)
-    ranks = choose(ordered)
-    indices = order.gather(-1, ranks) if isinstance(ranks, Tensor) else order.narrow(-1, ranks, 1)
-    indices = indices.transpose(dim, -1).clone(memory_format=tp.contiguous_format)
-    if not input.ndim:
-        return input.clone(), indices.view(())
+    indices = choose(input, dim)
     values = input.gather(dim, indices)
     return (values, indices) if keepdim else (values.squeeze(dim), indices.squeeze(dim))
+
+
+def _index_at_same_rank(rows: Tensor, dim: int, rank: int) -> Tensor:
+    ranks = rows.new_full(with_size(rows.shape, dim, 1), rank, dtype=tp.int64)
+    return _index_at_rank(rows, dim, ranks)
 
 
 @op(method=True, returns=("values", "indices"))
 def kthvalue(input: Tensor, k: int, dim: int = -1, keepdim: bool = False) -> Any:
     """The ``k``-th least element along a dim, counting from 1, and where it is."""
 
-    def choose(ordered: Tensor) -> int:
-        if not 1 <= k <= ordered.size(-1):
+    def choose(rows: Tensor, at: int) -> Tensor:
+        if not 1 <= k <= rows.size(at):
             raise RuntimeError(
-                f"selected number k out of range: {k}, for a dim of size {ordered.size(-1)}"
+                f"selected number k out of range: {k}, for a dim of size {rows.size(at)}"
             )
-        return k - 1
+        return _index_at_same_rank(rows, at, k - 1)
 
     return _pick(input, dim, keepdim, choose)
 
 
-def _end_of_longest_run(ordered: Tensor) -> Tensor:
+def _commonest_index(rows: Tensor, dim: int) -> Tensor:
+    ordered, order = _sort(rows.detach().transpose(dim, -1), rows.ndim - 1, False)
     places = tp.arange(ordered.size(-1), device=ordered.device)
-    starts = tp.zeros_like(ordered, dtype=tp.int64)
+    starts = tp.zeros_like(order)
     starts[..., 1:] = (ordered[..., 1:] != ordered[..., :-1]) * places[1:]
-    return (places - starts.cummax(-1).values).argmax(-1, True)
+    end_of_longest_run = (places - starts.cummax(-1).values).argmax(-1, True)
+    return order.gather(-1, end_of_longest_run).transpose(dim, -1).contiguous()
 
 
 @op(method=True, returns=("values", "indices"))
 def mode(input: Tensor, dim: int = -1, keepdim: bool = False) -> Any:
     """The commonest element along a dim, the least if several are, and the last place it is."""
-    return _pick(input, dim, keepdim, _end_of_longest_run)
+    return _pick(input, dim, keepdim, _commonest_index)
 
 
-def _known_count(ordered: Tensor) -> Tensor:
-    """How many elements of each row come before its NaNs."""
-    return ordered.size(-1) - ordered.isnan().sum(-1, True)
+def _known_count(rows: Tensor, dim: int) -> Tensor:
+    """How many elements of each row are not NaN, and so sort before those that are."""
+    return (rows == rows).sum(dim, True)
 
 
 def _median(input: Tensor, dim: int | None, keepdim: bool, skips_nan: bool) -> Any:
-    def choose(ordered: Tensor) -> Any:
-        length = ordered.size(-1)
-        if not ordered.is_floating_point():
-            return (length - 1) // 2
-        known = _known_count(ordered)
+    def choose(rows: Tensor, at: int) -> Tensor:
+        length = rows.size(at)
+        if not rows.is_floating_point():
+            return _index_at_same_rank(rows, at, (length - 1) // 2)
+        known = _known_count(rows, at)
         if skips_nan:
-            return (known - 1).clamp(min=0) // 2
-        return known.masked_fill(known == length, (length - 1) // 2)
+            return _index_at_rank(rows, at, (known - 1).clamp(min=0) // 2)
+        return _index_at_rank(rows, at, tp.where(known == length, (length - 1) // 2, known))
 
     if dim is not None:
         return _pick(input, dim, keepdim, choose)
@@ -217,7 +226,7 @@ def _quantile(
     q = _fractions(input, q)
     dims = wrap_dims(None if dim is None else (dim,), input.shape)
     ordered = sort(gathered_last(input, dims)).values
-    length, known = ordered.size(-1), _known_count(ordered)
+    length, known = ordered.size(-1), _known_count(ordered, -1)
     # float32 cannot name every place of a longer row.
     ranks = q.reshape(-1).to(tp.float64 if length > 2**24 else q.dtype) * (known - 1).clamp(min=0)
     if not skips_nan:

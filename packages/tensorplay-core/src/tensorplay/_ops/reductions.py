@@ -8,7 +8,7 @@ from typing import Any
 import tensorplay as tp
 from tensorplay import _families as family
 from tensorplay._C import Tensor
-from tensorplay._dtypes import is_inexact
+from tensorplay._dtypes import finfo, float32, float64, is_inexact
 from tensorplay._families import reduction
 from tensorplay._ops._common import conjugate, widened, with_size, wrap_dims
 from tensorplay._registry import op
@@ -104,13 +104,17 @@ def _product_gradient(grad: Tensor, input: Tensor, dim: Ints | None, keepdim: bo
 prod.vjp(input=_product_gradient)
 
 
+_LARGEST = {kind: finfo(kind).max for kind in (float32, float64)}
+
+
 @op(reduction(family.NEEDS_INEXACT))
 def _logsumexp(input: Tensor, dim: Ints, keepdim: bool) -> Tensor:
     values = widened(input)
     if not input.numel():
         return sum(input, dim, keepdim).log()
     peak = amax((values.real if values.is_complex() else values).detach(), dim, True)
-    peak = peak.masked_fill(peak.isinf(), 0)
+    limit = _LARGEST[peak.dtype]
+    peak = peak.clamp(-limit, limit)  # as infinity less itself is NaN
     total = sum((values - peak).exp_(), dim, keepdim)
     return (total.log() + peak.view(total.shape)).to(input.dtype)
 
@@ -235,11 +239,25 @@ def count_nonzero(input: Tensor, dim: Ints | None = None) -> Tensor:
     return sum(input.bool(), dim)
 
 
+@op(reduction(family.NEEDS_INEXACT))
+def _nansum(input: Tensor, dim: Ints | None, keepdim: bool) -> Tensor:
+    return sum(input.masked_fill(input.isnan(), 0), dim, keepdim)
+
+
+_nansum.vjp(
+    input=lambda grad, input, dim, keepdim: tp.where(
+        input.isnan(), 0, restore_dims(grad, input.shape, dim, keepdim)
+    )
+)
+
+
 @op(method=True)
 def nansum(
     input: Tensor, dim: Ints | None = None, keepdim: bool = False, *, dtype: DType | None = None
 ) -> Tensor:
     """``sum``, counting NaN as zero."""
+    if input.is_floating_point() and dtype in (None, input.dtype):
+        return _nansum(input, dim, keepdim)
     known = input.masked_fill(input.isnan(), 0) if is_inexact(input.dtype) else input
     return sum(known, dim, keepdim, dtype=dtype)
 
@@ -254,7 +272,7 @@ def nanmean(
             raise RuntimeError(f"the dtype must be floating point or complex, but got {kind}")
     values = input.to(dtype or input.dtype)
     total = nansum(widened(values), dim, keepdim)
-    return (total / sum(~values.isnan(), dim, keepdim)).to(values.dtype)
+    return (total / sum(values == values, dim, keepdim)).to(values.dtype)
 
 
 @op(method=True)

@@ -106,7 +106,8 @@ def isin(
 def _run_starts(items: Tensor) -> Tensor:
     """Whether each slice along the first dim differs from the one before."""
     starts = items.new_ones(len(items), dtype=tp.bool)
-    starts[1:] = (items[1:] != items[:-1]).any(tuple(range(1, items.ndim)))
+    differs = items[1:] != items[:-1]
+    starts[1:] = differs if items.ndim == 1 else differs.flatten(1).any(1)
     return starts
 
 

@@ -40,13 +40,17 @@ def variance(
         dim, unbiased = None, dim
     if unbiased is not None and correction is not None:
         raise TypeError("give 'unbiased' or 'correction', not both")
-    parts = (input.real, input.imag) if input.is_complex() else (widened(input),)
-    totals = [_squared_deviation(part, dim, keepdim) for part in parts]
-    count = reduced_count(input.shape, _as_dims(dim))
+    if input.is_complex():
+        total = _squared_deviation(input.real, dim, keepdim)
+        total = total + _squared_deviation(input.imag, dim, keepdim)
+    else:
+        total = _squared_deviation(widened(input), dim, keepdim)
+    outputs = total.numel()
+    count = input.numel() // outputs if outputs else reduced_count(input.shape, _as_dims(dim))
     freedom = count - (unbiased is not False if correction is None else correction)
     if freedom <= 0:
         warnings.warn(f"degrees of freedom is <= 0 for {count} elements", stacklevel=3)
-    return sum(totals[1:], totals[0]) / max(freedom, 0)
+    return total / max(freedom, 0)
 
 
 @op(method=True)

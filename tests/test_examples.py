@@ -107,6 +107,7 @@ def test_generation_refuses_what_it_cannot_run(generate, run, tmp_path):
     assert "'bert'" in run(generate, "--model", tmp_path, refused=True)
 
 
+@pytest.mark.slow
 def test_distilgpt2_matches_pytorch(generate, run):
     from transformers import GPT2LMHeadModel
 

@@ -19,6 +19,12 @@ include_directories(csrc)
 add_compile_options(-Wall -Wno-psabi -Wno-invalid-offsetof
                     -fwrapv -fno-strict-aliasing -fno-math-errno -fno-trapping-math)
 
+option(TENSORPLAY_SANITIZE "Build with AddressSanitizer" OFF)
+if(TENSORPLAY_SANITIZE)
+  add_compile_options(-fsanitize=address -fno-omit-frame-pointer -g1)
+  add_link_options(-fsanitize=address)
+endif()
+
 file(GLOB sources CONFIGURE_DEPENDS
      csrc/kernel/*.cpp csrc/engine/*.cpp csrc/autograd/*.cpp csrc/rules/*.cpp csrc/python/*.cpp)
 file(GLOB kernel_sources CONFIGURE_DEPENDS csrc/cpu/*.cpp)

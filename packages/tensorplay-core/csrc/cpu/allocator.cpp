@@ -21,6 +21,13 @@ constexpr size_t kMappedFrom = 64 << 10;  // these go back to the system when ev
 constexpr size_t kHugePage = 2 << 20;
 constexpr size_t kSlack = 16 << 20;
 
+// Rounding and reuse would hide stray accesses from AddressSanitizer.
+#ifdef __SANITIZE_ADDRESS__
+constexpr bool kSanitizing = true;
+#else
+constexpr bool kSanitizing = false;
+#endif
+
 // Sizes are rounded up to one of eight steps per doubling, so at most an eighth is wasted.
 struct SizeClass {
   int index;
@@ -124,6 +131,7 @@ void* allocate(size_t bytes) {
     fail(ErrorKind::OutOfMemory, "out of memory: tried to allocate ", bytes,
          " bytes, and this machine has ", machine_memory());
   }
+  if (kSanitizing) return ::operator new(bytes, std::align_val_t(kAlignment));
   const SizeClass size = classify(bytes);
   std::lock_guard lock(guard);
   Bin& bin = bins[size.index];
@@ -138,6 +146,7 @@ void* allocate(size_t bytes) {
 }
 
 void release(void* block, size_t bytes) noexcept {
+  if (kSanitizing) return ::operator delete(block, std::align_val_t(kAlignment));
   const SizeClass size = classify(bytes);
   std::lock_guard lock(guard);
   Bin& bin = bins[size.index];

@@ -1,15 +1,23 @@
 """TensorPlay: a deep-learning framework with PyTorch's API."""
 
-import importlib as _importlib
 import typing as _typing
 from math import e, inf, nan, pi
 
-from tensorplay import _C, _ops, _registry, _tensor, amp, autograd, overrides, plugins, random
+from tensorplay import (
+    _C,
+    _lazy,
+    _ops,
+    _registry,
+    _tensor,
+    amp,
+    autograd,
+    overrides,
+    plugins,
+    random,
+)
 from tensorplay._C import Tensor, UntypedStorage, get_num_threads, set_num_threads
 from tensorplay._devices import device, get_default_device, set_default_device
 from tensorplay._dlpack import from_dlpack, to_dlpack
-from tensorplay.storage import TypedStorage, is_storage
-from tensorplay.autograd.anomaly_mode import is_anomaly_check_nan_enabled, is_anomaly_enabled
 from tensorplay._dtypes import (
     bfloat16,
     bool,
@@ -53,6 +61,7 @@ from tensorplay._printing import set_printoptions
 from tensorplay._size import Size
 from tensorplay._tensor import is_tensor
 from tensorplay.amp.autocast_mode import autocast, is_autocast_enabled
+from tensorplay.autograd.anomaly_mode import is_anomaly_check_nan_enabled, is_anomaly_enabled
 from tensorplay.autograd.grad_mode import (
     enable_grad,
     inference_mode,
@@ -69,6 +78,7 @@ from tensorplay.random import (
     seed,
     set_rng_state,
 )
+from tensorplay.storage import TypedStorage, is_storage
 
 if _typing.TYPE_CHECKING:
     from tensorplay import nn, optim, testing, utils
@@ -87,13 +97,4 @@ default_generator = random._create_default_generator()
 plugins._manager.register_installed()
 
 if not _typing.TYPE_CHECKING:
-
-    def __getattr__(name):
-        # Subpackages load on first use, so that a program pays only for what it needs.
-        if not name.startswith("_") and name.isidentifier():
-            try:
-                return _importlib.import_module(f"{__name__}.{name}")
-            except ModuleNotFoundError as error:
-                if error.name != f"{__name__}.{name}":
-                    raise
-        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    __getattr__ = _lazy.submodules_of(__name__)

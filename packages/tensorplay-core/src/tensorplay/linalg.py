@@ -2,7 +2,6 @@
 
 import typing as _typing
 
-from tensorplay._errors import LinAlgError
 from tensorplay._registry import exports as _exports
 
 if _typing.TYPE_CHECKING:

@@ -16,12 +16,12 @@ from tensorplay.utils.hooks import RemovableHandle
 __all__ = [
     "GradientEdge",
     "Node",
+    "allow_mutation_on_saved_tensors",
     "get_gradient_edge",
     "increment_version",
-    "saved_tensors_hooks",
-    "save_on_cpu",
-    "allow_mutation_on_saved_tensors",
     "register_multi_grad_hook",
+    "save_on_cpu",
+    "saved_tensors_hooks",
 ]
 
 

@@ -139,7 +139,7 @@ def assert_close(
                 values = [
                     each.stride() if name == "stride" else getattr(each, name) for each in pair
                 ]
-                if values[0] != values[1] and (name != "dtype" or hasattr(first, "dtype")):
+                if values[0] != values[1]:
                     raise AssertionError(
                         f"The values for attribute '{name}'{path} do not match: {values[0]} != {values[1]}."
                     )

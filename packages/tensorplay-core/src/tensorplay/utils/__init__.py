@@ -1,5 +1,5 @@
 """Tools around the core of the framework."""
 
-from tensorplay.utils import hooks
+from tensorplay import _lazy
 
-__all__ = ["hooks"]
+__getattr__ = _lazy.submodules_of(__name__)

@@ -8,10 +8,10 @@ from typing import Any
 
 import tensorplay as tp
 from tensorplay import Tensor
-from tensorplay._ops.softmax import softmax
 from tensorplay._ops.attention import scaled_dot_product_attention
 from tensorplay._ops.dropout import dropout
 from tensorplay._ops.products import linear
+from tensorplay._ops.softmax import softmax
 
 
 def _require(holds: bool, problem: str, **tensors: Tensor) -> None:

@@ -1,0 +1,52 @@
+PYTHON ?= python3
+VENV := .venv
+BIN := $(VENV)/bin
+CORE := packages/tensorplay-core
+CORE_FILES := $(shell find $(CORE) -type f -not -name '*.pyc' -not -name '*.so')
+
+.PHONY: demo install test test-all bench wheels develop stubs clean
+
+demo: install
+	$(BIN)/python examples/train_gpt.py
+
+install: wheels
+	$(BIN)/pip install --quiet --force-reinstall --no-deps dist/wheels/*.whl
+	$(BIN)/pip install --quiet dist/wheels/*.whl
+
+test: wheels $(BIN)/tox
+	$(BIN)/tox run
+
+test-all: test
+	$(BIN)/tox run -e slow,sanitize,py312,py313,py314
+
+bench: install
+	$(BIN)/pip install --quiet torch==2.13.0
+	$(BIN)/python benchmarks/race.py $(ARGS)
+	$(BIN)/python benchmarks/startup.py
+
+wheels: dist/wheels/.built
+
+dist/wheels/.built: $(CORE_FILES) pyproject.toml | $(BIN)/pip
+	rm -rf dist/wheels
+	$(BIN)/pip wheel --quiet --no-deps --wheel-dir dist/wheels --config-settings build-dir=$(CURDIR)/build/wheel ./$(CORE)
+	$(BIN)/pip wheel --quiet --no-deps --wheel-dir dist/wheels .
+	touch $@
+
+# An editable install, which rebuilds the extension on import when its source has changed.
+develop: $(BIN)/pip
+	$(BIN)/pip install --quiet scikit-build-core cmake ninja
+	PATH=$(CURDIR)/$(BIN):$$PATH $(BIN)/pip install --quiet --no-build-isolation --editable ./$(CORE) \
+		--config-settings editable.rebuild=true --config-settings editable.verbose=false \
+		--config-settings build-dir=$(CURDIR)/build/editable
+
+stubs: develop
+	PATH=$(CURDIR)/$(BIN):$$PATH $(BIN)/python tools/write_stubs.py
+
+$(BIN)/pip:
+	$(PYTHON) -m venv $(VENV)
+
+$(BIN)/tox: | $(BIN)/pip
+	$(BIN)/pip install --quiet tox
+
+clean:
+	rm -rf $(VENV) .tox build dist

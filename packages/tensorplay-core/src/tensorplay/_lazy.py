@@ -1,0 +1,22 @@
+"""Submodules that load on first use, so that a program pays only for what it needs."""
+
+from __future__ import annotations
+
+import importlib
+from collections.abc import Callable
+from typing import Any
+
+
+def submodules_of(package: str) -> Callable[[str], Any]:
+    """A module-level ``__getattr__`` for that package."""
+
+    def load(name: str) -> Any:
+        if name.isidentifier() and not name.startswith("_"):
+            try:
+                return importlib.import_module(f"{package}.{name}")
+            except ModuleNotFoundError as error:
+                if error.name != f"{package}.{name}":
+                    raise
+        raise AttributeError(f"module {package!r} has no attribute {name!r}")
+
+    return load

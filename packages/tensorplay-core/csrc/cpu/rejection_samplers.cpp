@@ -1,4 +1,4 @@
-// Samplers that draw until a candidate is accepted, so that each element waits for the one before.
+// Samplers whose elements take varying numbers of words, so that each waits for the one before.
 #include <cmath>
 #include <numbers>
 
@@ -142,6 +142,20 @@ TP_KERNEL(_standard_gamma) {
   double least = dtype == DType::Float64 ? 0x1p-1022 : dtype == DType::Float16 ? 0x1p-14 : 0x1p-126;
   return sample_each(call.out(), call[0].tensor(), view_of(least), call[1], standard_gamma,
                      "concentration");
+}
+
+TP_KERNEL(_rrelu_slopes) {
+  const View& out = call.out();
+  require_floating(out.dtype);
+  require_fit(call[0].tensor().numel == out.numel);
+  const Dense<double> input(call[0].tensor()), result(out, Dense<double>::Use::Write);
+  const double lower = call[1].real(), span = call[2].real() - lower;
+  Generator generator(call[3]);
+  for (i64 i = 0; i < out.numel; ++i) {
+    result.data()[i] = input.data()[i] <= 0 ? generator.uniform() * span + lower : 1;
+  }
+  result.write_back();
+  return true;
 }
 
 TP_KERNEL(_binomial) {

@@ -57,10 +57,10 @@ int find_parameter(const Definition& definition, PyObject* name) {
   for (size_t i = 0; i < parameters.size(); ++i) {
     if (parameters[i].name.get() == name && parameters[i].kind != Kind::Rest) return int(i);
   }
-  // NumPy's spellings, which PyTorch takes too.
+  // NumPy's spellings, which PyTorch takes too, and a name that Python reserves.
   constexpr std::pair<std::string_view, std::string_view> aliases[] = {
-      {"axis", "dim"}, {"keepdims", "keepdim"}, {"x", "input"},
-      {"a", "input"},  {"x1", "input"},         {"x2", "other"}};
+      {"axis", "dim"}, {"keepdims", "keepdim"}, {"x", "input"},   {"a", "input"},
+      {"x1", "input"}, {"x2", "other"},         {"from", "from_"}};
   const std::string_view text = to_text(name);
   const auto find = [&](std::string_view wanted) {
     for (size_t i = 0; i < parameters.size(); ++i) {

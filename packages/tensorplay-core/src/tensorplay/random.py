@@ -2,9 +2,12 @@
 
 from __future__ import annotations
 
+import contextlib
 import operator
 import os
+import struct
 import sys
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 from tensorplay import _C, _devices, _state
@@ -14,9 +17,9 @@ from tensorplay._registry import op
 from tensorplay._storage import as_bytes
 from tensorplay._types import HostTensor
 
-__all__ = ["get_rng_state", "initial_seed", "manual_seed", "seed", "set_rng_state"]
+__all__ = ["fork_rng", "get_rng_state", "initial_seed", "manual_seed", "seed", "set_rng_state"]
 
-_STATE_BYTES = 5056
+_STATE_BYTES, _WORDS = 5056, 624  # csrc/cpu/generator.h has the layout
 _UNSEEDED = 67280421310721  # what a new generator starts from in PyTorch
 
 
@@ -64,8 +67,33 @@ class Generator:
             raise RuntimeError(
                 f"a generator's state has {_STATE_BYTES} bytes, not {new_state.numel()}"
             )
-        self._bytes()[:] = bytes(new_state.tolist())
+        state = bytes(new_state.tolist())
+        left, seeded, used = struct.unpack_from("=iiQ", state, 8)
+        if not seeded or not 1 <= left <= _WORDS or used > _WORDS + 1 - left:
+            raise RuntimeError(f"invalid mt19937 state: {seeded=}, {left=} and {used=}")
+        self._bytes()[:] = state
         return self
+
+    def clone_state(self) -> Generator:
+        """A new generator that goes on from where this one is."""
+        return Generator(self.device).set_state(self._state)
+
+    def graphsafe_get_state(self) -> Generator:
+        """A generator that shares this one's state."""
+        return Generator(self.device).graphsafe_set_state(self)
+
+    def graphsafe_set_state(self, state: Generator) -> Generator:
+        """Share another generator's state from now on."""
+        self._state = _state_of(state)
+        return self
+
+    def get_offset(self) -> int:
+        """Always raises: only counter-based generators have an offset."""
+        raise RuntimeError("a Mersenne Twister does not use an offset; use get_state()")
+
+    def set_offset(self, offset: int) -> Generator:
+        """Always raises: only counter-based generators have an offset."""
+        raise RuntimeError(f"a Mersenne Twister cannot go to offset {offset}; use set_state()")
 
     def _bytes(self) -> memoryview:
         return memoryview(self._state.untyped_storage())
@@ -117,3 +145,26 @@ def get_rng_state() -> Tensor:
 def set_rng_state(new_state: Tensor) -> None:
     """Continue the default generator from a state that ``get_rng_state`` gave."""
     default_generator.set_state(new_state)
+
+
+@contextlib.contextmanager
+def fork_rng(
+    devices: Iterable[Any] | None = None,
+    enabled: bool = True,
+    _caller: str = "fork_rng",
+    _devices_kw: str = "devices",
+    device_type: str | None = None,
+) -> Iterator[None]:
+    """Put the default generator back, after the block, to where it was before.
+
+    Every device draws from that one generator, so this covers any ``devices``. Nothing is put back
+    if ``enabled`` is False or ``device_type`` is "meta".
+    """
+    if not enabled or device_type == "meta":
+        yield
+        return
+    state = get_rng_state()
+    try:
+        yield
+    finally:
+        set_rng_state(state)

@@ -1,47 +1,23 @@
-"""Losses for classification and regression."""
+"""Losses that compare each element of the input with its target."""
 
 from __future__ import annotations
 
+import math
 import warnings
-from typing import Any
 
 import tensorplay as tp
 from tensorplay._C import Tensor
-from tensorplay._dtypes import arithmetic_dtype
-from tensorplay._families import shaped
-from tensorplay._ops._common import require_floating, widened
-from tensorplay._ops.indexing import _index
+from tensorplay._families import like_input
+from tensorplay._ops._checks import require_within
+from tensorplay._ops._common import require_floating, require_same_dtype, widened
+from tensorplay._ops._loss_reduction import chosen_reduction, loss_dtype, reduced
 from tensorplay._registry import op
+from tensorplay._types import Operand
 
 _F = "nn.functional"
 
 
-def chosen_reduction(size_average: bool | None, reduce: bool | None, reduction: str) -> str:
-    """The reduction, which the two older arguments override if either is given."""
-    if size_average is not None or reduce is not None:
-        reduction = "none" if reduce is False else "sum" if size_average is False else "mean"
-        warnings.warn(
-            f"size_average and reduce are deprecated; use reduction='{reduction}'", stacklevel=3
-        )
-    if reduction not in ("none", "mean", "sum"):
-        raise ValueError(f"{reduction} is not a valid value for reduction")
-    return reduction
-
-
-def reduced(losses: Tensor, reduction: str, weights: Tensor | None = None) -> Tensor:
-    """The mean divides by the sum of ``weights``, if there are any."""
-    if reduction != "mean":
-        return losses if reduction == "none" else losses.sum()
-    return (
-        losses.mean()
-        if weights is None
-        else (widened(losses).sum() / weights.sum()).to(losses.dtype)
-    )
-
-
-def _regression(
-    errors: Tensor, input: Tensor, target: Tensor, weight: Tensor | None, reduction: str
-) -> Tensor:
+def _errors(input: Tensor, target: Tensor, weight: Tensor | None = None) -> Tensor:
     if input.shape != target.shape:
         warnings.warn(
             f"the target's shape {tuple(target.shape)} differs from the input's "
@@ -52,7 +28,11 @@ def _regression(
         raise ValueError(
             f"weight has shape {tuple(weight.shape)}, but the input has {tuple(input.shape)}"
         )
-    return reduced(errors if weight is None else errors * weight, reduction, weight)
+    return widened(input) - widened(target)
+
+
+def _weighted(losses: Tensor, weight: Tensor | None) -> Tensor:
+    return losses if weight is None else losses * weight
 
 
 @op(namespace=_F, autocast="float32")
@@ -65,13 +45,10 @@ def mse_loss(
     weight: Tensor | None = None,
 ) -> Tensor:
     """The squared error."""
-    return _regression(
-        (input - target).square(),
-        input,
-        target,
-        weight,
-        chosen_reduction(size_average, reduce, reduction),
-    )
+    losses = _weighted(_errors(input, target, weight).square(), weight)
+    require_floating(losses)
+    reduction = chosen_reduction(size_average, reduce, reduction)
+    return reduced(losses, reduction, loss_dtype(losses, input, target), weight)
 
 
 @op(namespace=_F, autocast="float32")
@@ -84,161 +61,253 @@ def l1_loss(
     weight: Tensor | None = None,
 ) -> Tensor:
     """The absolute error."""
-    return _regression(
-        (input - target).abs(),
-        input,
-        target,
-        weight,
-        chosen_reduction(size_average, reduce, reduction),
-    )
-
-
-def _picked(scores: Tensor, target: Tensor, ignore_index: int) -> Tensor:
-    """From each row, the score of its target; 0 for an ignored row."""
-    counted = target != ignore_index
-    rows = tp.arange(len(target), device=target.device)
-    return _index(scores, (rows, target.where(counted, 0)), 0, False).where(counted, 0)
-
-
-@op(
-    shaped(
-        lambda input, target, ignore_index: [
-            (target.shape, input.dtype),
-            (target.shape, arithmetic_dtype(input.dtype)),
-        ]
-    ),
-    differentiable=1,
-)
-def _cross_entropy(input: Tensor, target: Tensor, ignore_index: int) -> Any:
-    logs = widened(input).log_softmax(1)
-    return -_picked(logs, target, ignore_index).to(input.dtype), input.amax(1) - logs.amax(1)
-
-
-@op(shaped(lambda grad, input, *rest: input))
-def _cross_entropy_backward(
-    grad: Tensor, input: Tensor, target: Tensor, logsumexp: Tensor, ignore_index: int
-) -> Tensor:
-    hit = tp.arange(input.size(1), device=input.device) == target.unsqueeze(1)
-    slopes = (widened(input).softmax(1) - hit.to(input.dtype)) * grad.unsqueeze(1)
-    return slopes.where((target != ignore_index).unsqueeze(1), 0).to(input.dtype)
-
-
-_cross_entropy.vjp(
-    input=lambda grad, input, target, outs, ignore_index: _cross_entropy_backward(
-        grad, input, target, outs[1], ignore_index
-    )
-)
-
-
-def _check_classes(input: Tensor, weight: Tensor | None) -> int:
-    """Returns the dim that holds the classes."""
-    if not input.ndim:
-        raise ValueError("expected an input with 1 or more dimensions, but got a 0-dim tensor")
-    require_floating(input)
-    dim = 1 if input.ndim > 1 else 0
-    if weight is not None and weight.shape != (input.size(dim),):
-        raise RuntimeError(
-            f"weight must have one entry for each of {input.size(dim)} classes, "
-            f"but has shape {tuple(weight.shape)}"
-        )
-    return dim
-
-
-def _as_rows(input: Tensor, target: Tensor, weight: Tensor | None) -> tuple[Tensor, Tensor]:
-    """Scores as (rows, classes), and int64 targets as (rows,)."""
-    dim, shape = _check_classes(input, weight), tuple(input.shape)
-    if target.dtype is not tp.int64 and target.dtype is not tp.uint8:
-        raise RuntimeError(f"expected a target of dtype int64 (Long), but got {target.dtype}")
-    if target.shape != shape[:dim] + shape[dim + 1 :] and not (dim == 0 and target.shape == (1,)):
-        error = (
-            ValueError if (target.ndim and target.size(0) != shape[0]) or not dim else RuntimeError
-        )
-        raise error(
-            f"a target of shape {tuple(target.shape)} does not match an input of shape {shape}"
-        )
-    if input.ndim == 2:
-        return input, target.long()
-    rows = input.permute(0, *range(2, input.ndim), 1) if dim else input
-    return rows.reshape(target.numel(), shape[dim]), target.long().reshape(-1)
-
-
-def _weighted(
-    losses: Tensor,
-    input: Tensor,
-    target: Tensor,
-    weight: Tensor | None,
-    ignore_index: int,
-    reduction: str,
-    extra: Tensor | None = None,
-) -> Tensor:
-    """Weight each row's loss by its class, add ``extra``, and reduce over the rows not ignored."""
-    labels = target if target.ndim == 1 else target.reshape(-1)
-    weights = counted = labels != ignore_index
-    if weight is not None:
-        weights = weight[labels.long().where(counted, 0)].where(counted, 0)
-        losses = losses * weights
-    if extra is not None:
-        losses = losses + extra.where(counted, 0)
-    if reduction == "none":
-        return losses.view(target.shape if input.ndim > 1 else ())
-    return reduced(losses, reduction, weights)
-
-
-@op(namespace=_F, autocast="float32")
-def nll_loss(
-    input: Tensor,
-    target: Tensor,
-    weight: Tensor | None = None,
-    size_average: bool | None = None,
-    ignore_index: int = -100,
-    reduce: bool | None = None,
-    reduction: str = "mean",
-) -> Tensor:
-    """Minus the log-probability that ``input`` gives each target class."""
-    losses = -_picked(*_as_rows(input, target, weight), ignore_index)
-    return _weighted(
-        losses,
-        input,
-        target,
-        weight,
-        ignore_index,
-        chosen_reduction(size_average, reduce, reduction),
-    )
-
-
-@op(namespace=_F, autocast="float32")
-def cross_entropy(
-    input: Tensor,
-    target: Tensor,
-    weight: Tensor | None = None,
-    size_average: bool | None = None,
-    ignore_index: int = -100,
-    reduce: bool | None = None,
-    reduction: str = "mean",
-    label_smoothing: float = 0.0,
-) -> Tensor:
-    """The cross entropy between the softmax of ``input`` and class indices or probabilities."""
+    losses = _weighted(_errors(input, target, weight).abs(), weight)
     reduction = chosen_reduction(size_average, reduce, reduction)
-    if not 0 <= label_smoothing <= 1:
+    return reduced(losses, reduction, loss_dtype(losses, input, target), weight)
+
+
+@op(like_input)
+def _huber(errors: Tensor, delta: float) -> Tensor:
+    slopes = errors.clamp(-delta, delta)
+    return slopes * errors.sub(slopes, alpha=0.5)
+
+
+_huber.vjp(errors=lambda grad, errors, delta: grad * errors.clamp(-delta, delta))
+
+
+@op(namespace=_F, autocast="float32")
+def huber_loss(
+    input: Tensor,
+    target: Tensor,
+    reduction: str = "mean",
+    delta: float = 1.0,
+    weight: Tensor | None = None,
+) -> Tensor:
+    """Half the squared error up to ``delta``, and a straight line from there."""
+    if not delta > 0:
+        raise RuntimeError(f"delta must be positive, but got {delta}")
+    require_floating(input)
+    losses = _weighted(_huber(_errors(input, target, weight), delta), weight)
+    return reduced(losses, reduction, input.dtype)
+
+
+@op(namespace=_F, autocast="float32")
+def smooth_l1_loss(
+    input: Tensor,
+    target: Tensor,
+    size_average: bool | None = None,
+    reduce: bool | None = None,
+    reduction: str = "mean",
+    beta: float = 1.0,
+) -> Tensor:
+    """The absolute error, rounded off to a parabola within ``beta`` of zero."""
+    if not beta >= 0:
+        raise RuntimeError(f"beta cannot be negative, but got {beta}")
+    errors = _errors(input, target)
+    if beta:
+        require_floating(errors)
+    losses = _huber(errors, beta) / beta if beta else errors.abs()
+    reduction = chosen_reduction(size_average, reduce, reduction)
+    return reduced(losses, reduction, loss_dtype(losses, input, target))
+
+
+def _require_same_shape(input: Tensor, target: Tensor) -> None:
+    if input.shape != target.shape:
+        raise ValueError(
+            f"the target's size {tuple(target.shape)} must be the input's {tuple(input.shape)}"
+        )
+
+
+def _require_no_larger(name: str, factor: Tensor | None, input: Tensor) -> None:
+    if factor is not None and tp._C.broadcast(factor.shape, input.shape) != tuple(input.shape):
         raise RuntimeError(
-            f"label_smoothing must be between 0.0 and 1.0, but got {label_smoothing}"
+            f"{name} of shape {tuple(factor.shape)} does not broadcast to {tuple(input.shape)}"
         )
-    if target.is_floating_point() and target.shape == input.shape:
-        dim = _check_classes(input, weight)
-        if ignore_index >= 0:
-            raise RuntimeError(
-                f"ignore_index {ignore_index} cannot apply to a target of probabilities"
+
+
+@op(like_input)
+def _binary_cross_entropy(input: Tensor, target: Tensor) -> Tensor:
+    return (target - 1) * (-input).log1p().clamp(min=-100) - target * input.log().clamp(min=-100)
+
+
+# The floor on the divisor keeps the gradient finite, and non-zero where the logarithm is clamped.
+_binary_cross_entropy.vjp(
+    input=lambda grad, input, target: (
+        grad * (input - target) / (input * (1 - input)).clamp(min=1e-12)
+    ),
+    target=lambda grad, input: grad * ((-input).log1p() - input.log()),
+)
+
+
+@op(namespace=_F, autocast="float32")
+def binary_cross_entropy(
+    input: Tensor,
+    target: Tensor,
+    weight: Tensor | None = None,
+    size_average: bool | None = None,
+    reduce: bool | None = None,
+    reduction: str = "mean",
+) -> Tensor:
+    """The cross entropy between two probabilities of a yes. Logarithms stop at -100."""
+    _require_same_shape(input, target)
+    _require_no_larger("weight", weight, input)
+    require_same_dtype(input, target)
+    require_floating(input)
+    require_within("input", input, 0, 1)
+    require_within("target", target, 0, 1)
+    losses = _weighted(_binary_cross_entropy(widened(input), widened(target)), weight)
+    return reduced(losses, chosen_reduction(size_average, reduce, reduction), input.dtype)
+
+
+def _softplus(input: Tensor) -> Tensor:
+    # Past 40 it equals its input even in float64.
+    return input.softplus(1, 40)
+
+
+def _logistic_losses(input: Tensor, target: Tensor, pos_weight: Tensor | None = None) -> Tensor:
+    logits, target = widened(input), widened(target)
+    surprise = _softplus(-logits)
+    if pos_weight is not None:
+        surprise = surprise * ((widened(pos_weight) - 1) * target + 1)
+    return surprise.addcmul(1 - target, logits)
+
+
+@op(namespace=_F, autocast="float32")
+def binary_cross_entropy_with_logits(
+    input: Tensor,
+    target: Tensor,
+    weight: Tensor | None = None,
+    size_average: bool | None = None,
+    reduce: bool | None = None,
+    reduction: str = "mean",
+    pos_weight: Tensor | None = None,
+) -> Tensor:
+    """``binary_cross_entropy`` of ``sigmoid(input)``; ``pos_weight`` scales the term for a yes."""
+    _require_same_shape(input, target)
+    _require_no_larger("weight", weight, input)
+    _require_no_larger("pos_weight", pos_weight, input)
+    require_floating(input)
+    require_floating(target)
+    losses = _weighted(_logistic_losses(input, target, pos_weight), weight)
+    return reduced(losses, chosen_reduction(size_average, reduce, reduction), target.dtype)
+
+
+@op(namespace=_F)
+def multilabel_soft_margin_loss(
+    input: Tensor,
+    target: Tensor,
+    weight: Tensor | None = None,
+    size_average: bool | None = None,
+    reduce: bool | None = None,
+    reduction: str = "mean",
+) -> Tensor:
+    """``binary_cross_entropy_with_logits``, first averaged over the classes in the last dim."""
+    losses = _weighted(_logistic_losses(input, target), weight).mean(-1)
+    reduction = chosen_reduction(size_average, reduce, reduction)
+    return reduced(losses, reduction, loss_dtype(losses, input, target))
+
+
+@op(namespace=_F, autocast="float32")
+def soft_margin_loss(
+    input: Tensor,
+    target: Tensor,
+    size_average: bool | None = None,
+    reduce: bool | None = None,
+    reduction: str = "mean",
+) -> Tensor:
+    """``log(1 + exp(-target * input))``, for targets of 1 or -1."""
+    require_floating(input)
+    _require_no_larger("target", target, input)
+    losses = _softplus(-widened(input) * target)
+    return reduced(losses, chosen_reduction(size_average, reduce, reduction), input.dtype)
+
+
+@op(namespace=_F, autocast="float32")
+def kl_div(
+    input: Tensor,
+    target: Tensor,
+    size_average: bool | None = None,
+    reduce: bool | None = None,
+    reduction: str = "mean",
+    log_target: bool = False,
+) -> Tensor:
+    """The Kullback-Leibler divergence of ``target`` from the log-probabilities in ``input``.
+
+    The reduction "batchmean" divides the sum by the first dim's size, which gives a divergence for
+    each sample; "mean" divides by the number of elements.
+    """
+    require_floating(input)
+    require_floating(target)
+    logs, wanted = widened(input), widened(target)
+    losses = wanted.exp() * (wanted - logs) if log_target else wanted.xlogy(wanted) - wanted * logs
+    dtype, reduction = loss_dtype(losses, input, target), chosen_reduction(size_average, reduce, reduction)
+    if reduction == "batchmean":
+        losses, reduction = losses.sum() / (input.size(0) if input.ndim else 1), "none"
+    return reduced(losses, reduction, dtype)
+
+
+@op(namespace=_F, autocast="float32")
+def poisson_nll_loss(
+    input: Tensor,
+    target: Tensor,
+    log_input: bool = True,
+    full: bool = False,
+    size_average: bool | None = None,
+    eps: float = 1e-8,
+    reduce: bool | None = None,
+    reduction: str = "mean",
+) -> Tensor:
+    """Minus the log-likelihood of counts, given Poisson rates or their logarithms.
+
+    ``full`` adds Stirling's approximation of ``log(target!)``.
+    """
+    rates, counts = widened(input), widened(target)
+    losses = rates.exp() - counts * rates if log_input else rates - counts * (rates + eps).log()
+    if full:
+        few = counts <= 1
+        many = counts.masked_fill(few, 1)
+        stirling = many * many.log() - many + 0.5 * (2 * math.pi * many).log()
+        losses = losses + stirling.masked_fill(few, 0)
+    reduction = chosen_reduction(size_average, reduce, reduction)
+    return reduced(losses, reduction, loss_dtype(losses, input, target))
+
+
+@op(like_input)
+def _floored(input: Tensor, least: float) -> Tensor:
+    """``clamp(min=least)``, except that the gradient passes everywhere."""
+    return input.clamp(min=least)
+
+
+_floored.vjp(input=lambda grad: grad)
+
+
+@op(namespace=_F)
+def gaussian_nll_loss(
+    input: Tensor,
+    target: Tensor,
+    var: Operand,
+    full: bool = False,
+    eps: float = 1e-6,
+    reduction: str = "mean",
+) -> Tensor:
+    """Minus the log-likelihood of ``target`` under normals of mean ``input`` and variance ``var``.
+
+    ``var`` is a number, or has the input's shape, but for a missing last dim or one dim of size 1.
+    ``full`` adds the constant term.
+    """
+    if not isinstance(var, Tensor):
+        var = input.new_full((), var).expand(input.shape)
+    if var.shape != input.shape:
+        differing = [size for size, own in zip(var.shape, input.shape, strict=False) if size != own]
+        if var.shape == input.shape[:-1]:
+            var = var.unsqueeze(-1)
+        elif var.ndim != input.ndim or differing != [1]:
+            raise ValueError(
+                f"var of shape {tuple(var.shape)} does not suit an input of {tuple(input.shape)}"
             )
-        terms = input.log_softmax(dim) * (
-            target * (1 - label_smoothing) + label_smoothing / max(input.size(dim), 1)
-        )
-        if weight is not None:
-            terms = terms * weight.view(-1, *(1,) * (input.ndim - dim - 1))
-        return reduced(-terms.sum(dim), reduction)
-    rows, labels = _as_rows(input, target, weight)
-    losses, spread = _cross_entropy(rows, labels, ignore_index)[0], None
-    if label_smoothing:
-        logs = rows.log_softmax(1)
-        spread = (logs if weight is None else logs * weight).mean(1) * -label_smoothing
-        losses = losses * (1 - label_smoothing)
-    return _weighted(losses, input, target, weight, ignore_index, reduction, spread)
+    require_within("var", var.detach().clamp(max=0).nan_to_num(0), 0, value_error=True)
+    spread = _floored(widened(var), eps)
+    losses = 0.5 * (spread.log() + (widened(input) - widened(target)).square() / spread)
+    if full:
+        losses = losses + 0.5 * math.log(2 * math.pi)
+    return reduced(losses, reduction, loss_dtype(losses, input, target, var))

@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+import math
 import operator
 from collections.abc import Callable
 from typing import Any
 
 import tensorplay as tp
 from tensorplay._C import Tensor
-from tensorplay._families import overwrite, shaped
+from tensorplay._families import no_result, overwrite, shaped
 from tensorplay._layouts import strides_for
 from tensorplay._ops._common import require_floating, zero_gradient
 from tensorplay._ops.creation import _empty, _empty_like, finish
@@ -53,10 +54,10 @@ _bernoulli.vjp(p=zero_gradient)
 
 @op(namespace=None, method=True)
 def uniform_(
-    input: Tensor, a: float = 0.0, b: float = 1.0, *, generator: Generator | None = None
+    input: Tensor, from_: float = 0.0, to: float = 1.0, *, generator: Generator | None = None
 ) -> Tensor:
-    """Fill with numbers drawn uniformly from ``[a, b)``."""
-    return _uniform.inplace(input, a, b, _state_of(generator))
+    """Fill with numbers drawn uniformly from ``[from, to)``."""
+    return _uniform.inplace(input, from_, to, _state_of(generator))
 
 
 @op(namespace=None, method=True)
@@ -96,20 +97,22 @@ def random_(
     *bounds: int | None,
     low: int | None = None,
     high: int | None = None,
+    from_: int | None = None,
     to: int | None = None,
     generator: Generator | None = None,
 ) -> Tensor:
-    """Fill with integers from ``[low, high)``; by default from 0 to as high as the dtype counts."""
-    given = [
-        *(() if low is None else (low,)),
-        *bounds,
-        *(each for each in (high, to) if each is not None),
-    ]
-    if len(given) > 2:
-        raise TypeError(f"takes at most two bounds, but got {given}")
+    """Fill with integers from ``[low, high)``; by default from 0 to as high as the dtype counts.
+
+    The bounds may also be named ``from`` and ``to``.
+    """
+    starts = [each for each in (low, from_) if each is not None]
+    ends = [each for each in (high, to) if each is not None]
+    given = [*starts, *bounds, *ends]
+    if len(given) > 2 or len(starts) > 1 or len(ends) > 1:
+        raise TypeError(f"takes at most a lower and an upper bound, but got {given}")
     if not given:
         return _random.inplace(input, None, None, _state_of(generator))
-    start, end = given if len(given) == 2 else (low, None) if low is not None else (0, given[0])
+    start, end = given if len(given) == 2 else (given[0], None) if starts else (0, given[0])
     least, most = _countable(input.dtype)
     start, end = operator.index(start or 0), most + 1 if end is None else operator.index(end)
     if start >= end:
@@ -192,6 +195,30 @@ def randint(
 
 
 @op()
+def randint_like(
+    input: Tensor,
+    low: int | None = None,
+    high: int | None = None,
+    *,
+    generator: Generator | None = None,
+    dtype: DType | None = None,
+    layout: Layout | None = None,
+    device: Device | None = None,
+    requires_grad: bool = False,
+    pin_memory: bool = False,
+    memory_format: MemoryFormat | None = None,
+) -> Tensor:
+    """``randint``, by default with the shape, dtype and device of ``input``."""
+    if high is None:
+        low, high = 0, low
+    if high is None:
+        raise TypeError("missing required argument 'high'")
+    made = _empty_like(input, strides_for(input.shape, memory_format), dtype, device)
+    made = random_(made, low or 0, high, generator=generator)
+    return finish(made, layout, requires_grad, pin_memory)
+
+
+@op()
 def randperm(
     n: int,
     *,
@@ -207,6 +234,17 @@ def randperm(
         raise RuntimeError(f"{dtype} cannot hold every integer below {n}")
     made = _randperm.inplace(_empty((n,), None, dtype or tp.int64, device), _state_of(generator))
     return finish(made, layout, requires_grad, pin_memory)
+
+
+@op(no_result)
+def _check_weights(weights: Tensor) -> None:
+    if not weights.numel():
+        return
+    peaks = weights.amax(-1)
+    if not (weights.amin().item() >= 0 and peaks.amax().item() < math.inf):
+        raise RuntimeError("probability tensor contains either `inf`, `nan` or element < 0")
+    if not peaks.amin().item():
+        raise RuntimeError("invalid multinomial distribution (sum of probabilities <= 0)")
 
 
 @op(method=True)
@@ -227,10 +265,7 @@ def multinomial(
             f"cannot draw {num_samples} samples from {classes} classes "
             f"with replacement={replacement}"
         )
-    if not input.is_meta and not (weights.isfinite() & (weights >= 0)).all():
-        raise RuntimeError("probability tensor contains either `inf`, `nan` or element < 0")
-    if not input.is_meta and not weights.any(-1).all():
-        raise RuntimeError("invalid multinomial distribution (sum of probabilities <= 0)")
+    _check_weights(weights)
     if replacement and num_samples > 1:
         drawn = _multinomial(weights.reshape(-1, classes), num_samples, _state_of(generator))
         return drawn.view(*input.shape[:-1], num_samples)

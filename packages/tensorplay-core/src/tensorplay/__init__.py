@@ -16,6 +16,13 @@ from tensorplay import (
     random,
 )
 from tensorplay._C import Tensor, UntypedStorage, get_num_threads, set_num_threads
+from tensorplay._determinism import (
+    are_deterministic_algorithms_enabled,
+    get_deterministic_debug_mode,
+    is_deterministic_algorithms_warn_only_enabled,
+    set_deterministic_debug_mode,
+    use_deterministic_algorithms,
+)
 from tensorplay._devices import device, get_default_device, set_default_device
 from tensorplay._dlpack import from_dlpack, to_dlpack
 from tensorplay._dtypes import (

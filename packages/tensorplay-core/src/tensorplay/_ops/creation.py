@@ -6,6 +6,7 @@ from collections.abc import Callable
 
 from tensorplay import _C, _layouts
 from tensorplay._C import Tensor
+from tensorplay._determinism import mark_unset
 from tensorplay._families import Family
 from tensorplay._layouts import strides_for, strides_in_order
 from tensorplay._ops.copies import fill
@@ -101,7 +102,7 @@ def _new_empty(
     """A primitive of its own, so that a transform can give it the input's batch dims."""
 
 
-declare_factories("empty", "unset values", lambda made: made)
+declare_factories("empty", "unset values", mark_unset)
 declare_factories("zeros", "zeros", lambda made: fill.inplace(made, 0))
 declare_factories("ones", "ones", lambda made: fill.inplace(made, 1))
 
@@ -118,7 +119,8 @@ def empty_strided(
     pin_memory: bool = False,
 ) -> Tensor:
     """A tensor of unset values with the strides given."""
-    return finish(_empty(size, stride, dtype, device), layout, requires_grad, pin_memory)
+    made = mark_unset(_empty(size, stride, dtype, device))
+    return finish(made, layout, requires_grad, pin_memory)
 
 
 @op(namespace=None, method=True)
@@ -134,7 +136,8 @@ def new_empty_strided(
     pin_memory: bool = False,
 ) -> Tensor:
     """``empty_strided``, by default with this tensor's dtype and device."""
-    return finish(_new_empty(input, size, stride, dtype, device), layout, requires_grad, pin_memory)
+    made = mark_unset(_new_empty(input, size, stride, dtype, device))
+    return finish(made, layout, requires_grad, pin_memory)
 
 
 @op()
@@ -233,5 +236,5 @@ def empty_permuted(
     """A tensor of unset values whose dims lie in memory in the order given, outermost first."""
     if sorted(physical_layout) != list(range(len(size))):
         raise RuntimeError(f"{physical_layout} is not an order of the dims of shape {size}")
-    made = _empty(size, strides_in_order(size, physical_layout), dtype, device)
+    made = mark_unset(_empty(size, strides_in_order(size, physical_layout), dtype, device))
     return finish(made, layout, requires_grad, pin_memory)

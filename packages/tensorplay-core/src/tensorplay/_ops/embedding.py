@@ -71,7 +71,9 @@ def embedding_renorm_(input: Tensor, indices: Tensor, max_norm: float, norm_type
     indices = as_index(indices)
     rows = widened(_index(input, (indices,), 0, True))
     norms = tp.linalg.vector_norm(rows, norm_type, -1, True)
-    input[indices] = (rows * (max_norm / (norms + 1e-7))).where(norms > max_norm, rows).to(input.dtype)
+    input[indices] = (
+        (rows * (max_norm / (norms + 1e-7))).where(norms > max_norm, rows).to(input.dtype)
+    )
     return input
 
 
@@ -299,7 +301,28 @@ def _top_level_embedding_bag(
     padding, rows = _padding_row(weight, padding_idx, RuntimeError), as_index(indices)
     bags, count, kept = _bags_by_offsets(rows, offsets, include_last_offset, padding)
     values, winners = _pool_bags(
-        weight, rows, bags, count, kept, _MODES[mode], per_sample_weights, scale_grad_by_freq, sparse
+        weight,
+        rows,
+        bags,
+        count,
+        kept,
+        _MODES[mode],
+        per_sample_weights,
+        scale_grad_by_freq,
+        sparse,
     )
     sizes = _bag_sizes(bags, count, kept)
     return values, bags, sizes, sizes.clone() if winners is None else winners
+
+
+@op(namespace="nn.functional")
+def one_hot(input: Tensor, num_classes: int = -1) -> Tensor:
+    """A new last dim, with a 1 at each index. By default it ends at the largest index."""
+    if input.dtype is not tp.int64:
+        raise RuntimeError(f"expected indices of dtype int64 (Long), but got {input.dtype}")
+    if not input.numel() and num_classes <= 0:
+        raise RuntimeError("cannot infer the number of classes from an empty tensor")
+    if num_classes == -1:
+        num_classes = max(input.amax().item(), 0) + 1
+    require_within("the indices", input, 0, num_classes - 1)
+    return input.new_zeros((*input.shape, num_classes)).scatter_(-1, input.unsqueeze(-1), 1)

@@ -22,7 +22,7 @@ def binary_cross_entropy_with_logits(
     target: Tensor,
     weight: Tensor | None = None,
     pos_weight: Tensor | None = None,
-    reduction: int = 1,
+    reduction: int = 0,
 ) -> Tensor:
     """As in ``nn.functional``, with a number as the reduction."""
     return losses.binary_cross_entropy_with_logits(
@@ -32,7 +32,7 @@ def binary_cross_entropy_with_logits(
 
 @op(autocast="float32")
 def kl_div(
-    input: Tensor, target: Tensor, reduction: int = 1, *, log_target: bool = False
+    input: Tensor, target: Tensor, reduction: int = 0, *, log_target: bool = False
 ) -> Tensor:
     """As in ``nn.functional``, with a number as the reduction."""
     return losses.kl_div(input, target, reduction=_named(reduction), log_target=log_target)
@@ -50,7 +50,7 @@ def poisson_nll_loss(
 
 @op(autocast="float32")
 def hinge_embedding_loss(
-    input: Tensor, target: Tensor, margin: float = 1.0, reduction: int = 1
+    input: Tensor, target: Tensor, margin: float = 1.0, reduction: int = 0
 ) -> Tensor:
     """As in ``nn.functional``, with a number as the reduction."""
     return metric_losses.hinge_embedding_loss(input, target, margin, reduction=_named(reduction))
@@ -58,7 +58,7 @@ def hinge_embedding_loss(
 
 @op(autocast="float32")
 def margin_ranking_loss(
-    input1: Tensor, input2: Tensor, target: Tensor, margin: float = 0.0, reduction: int = 1
+    input1: Tensor, input2: Tensor, target: Tensor, margin: float = 0.0, reduction: int = 0
 ) -> Tensor:
     """As in ``nn.functional``, with a number as the reduction."""
     return metric_losses.margin_ranking_loss(
@@ -68,7 +68,7 @@ def margin_ranking_loss(
 
 @op(autocast="float32")
 def cosine_embedding_loss(
-    input1: Tensor, input2: Tensor, target: Tensor, margin: float = 0.0, reduction: int = 1
+    input1: Tensor, input2: Tensor, target: Tensor, margin: float = 0.0, reduction: int = 0
 ) -> Tensor:
     """As in ``nn.functional``, with a number as the reduction."""
     return metric_losses.cosine_embedding_loss(
@@ -85,7 +85,7 @@ def triplet_margin_loss(
     p: float = 2.0,
     eps: float = 1e-6,
     swap: bool = False,
-    reduction: int = 1,
+    reduction: int = 0,
 ) -> Tensor:
     """As in ``nn.functional``, with a number as the reduction."""
     return metric_losses.triplet_margin_loss(
@@ -100,7 +100,7 @@ def ctc_loss(
     input_lengths: Any,
     target_lengths: Any,
     blank: int = 0,
-    reduction: int = 1,
+    reduction: int = 0,
     zero_infinity: bool = False,
 ) -> Tensor:
     """As in ``nn.functional``, with a number as the reduction."""

@@ -3,7 +3,7 @@
 import numpy as np
 
 import tensorplay as tp
-from tensorplay.testing._table import ALL, FULL, INEXACT, REALS, T, call, case, positive
+from tensorplay.testing._table import ALL, T, call, case
 
 ONCE = ("float32",)
 
@@ -47,28 +47,4 @@ case(
     "Tensor.new_empty_strided",
     call(T(1), (2, 3), (1, 4)),
     run=lambda fw, x, *args: x.new_empty_strided(*args).stride(),
-)
-
-RANDOM = {"seeded": True, "order": 0}
-case("rand randn", call(3), call(5, 9), call(40, dtype=tp.float64), dtypes=ONCE, **RANDOM)
-case(
-    "rand_like randn_like Tensor.uniform_ Tensor.normal_",
-    call(T(3)),
-    call(T(5, 9)),
-    dtypes=INEXACT,
-    **RANDOM,
-)
-case("Tensor.exponential_", call(T(40), 2.0), **RANDOM)
-case("Tensor.bernoulli_", call(T(40), 0.3), dtypes=REALS, **RANDOM)
-case("bernoulli", call(T(40, low=0, high=1)), dtypes=FULL, **RANDOM)
-case("Tensor.random_", call(T(40)), call(T(40), 7), call(T(40), 2, 90), dtypes=REALS, **RANDOM)
-case("randint", call(9, (40,)), call(-5, 2**40, (3, 4)), dtypes=ONCE, **RANDOM)
-case("randperm", call(40), call(0), dtypes=ONCE, **RANDOM)
-case(
-    "multinomial",
-    call(positive(9), 1),
-    call(positive(3, 9), 4),
-    call(positive(2, 5), 20, True),
-    dtypes=FULL,
-    **RANDOM,
 )

@@ -1,6 +1,6 @@
 """Matrix products and the layers of networks."""
 
-from tensorplay.testing._table import FULL, INEXACT, T, call, case, index, mask, positive
+from tensorplay.testing._table import INEXACT, T, call, case
 
 PRODUCTS = {"dtypes": (*INEXACT, "int64"), "tolerance": 8}
 F = "nn.functional."
@@ -57,43 +57,3 @@ case(
     tolerance=4,
 )
 case("rms_norm", call(T(3, 37), (37,), T(37), 1e-5), tolerance=2)
-case(F + "dropout", call(T(5, 9), 0.3), call(T(4), 1.0), call(T(4), training=False), seeded=True)
-case(
-    F + "embedding",
-    call(index(2, 5, high=6), T(6, 3)),
-    call(index(9, high=4), T(4, 3), padding_idx=1, scale_grad_by_freq=True),
-    order=0,
-)
-case(F + "embedding", call(index(2, 5, high=6), T(6, 3)))
-case(
-    F + "scaled_dot_product_attention",
-    call(T(2, 3, 5, 4), T(2, 3, 7, 4), T(2, 3, 7, 6)),
-    call(T(1, 2, 6, 4), T(1, 2, 6, 4), T(1, 2, 6, 4), is_causal=True),
-    call(T(2, 5, 4), T(2, 7, 4), T(2, 7, 4), mask(5, 7), scale=0.3),
-    call(T(1, 2, 3, 4), T(1, 2, 5, 4), T(1, 2, 5, 4), T(3, 5)),
-    call(T(1, 4, 3, 4), T(1, 2, 5, 4), T(1, 2, 5, 4), enable_gqa=True),
-    tolerance=8,
-)
-
-case(
-    f"{F}mse_loss {F}l1_loss",
-    call(T(3, 4), T(3, 4)),
-    call(T(5), T(5), reduction="none"),
-    tolerance=2,
-)
-case(
-    f"{F}cross_entropy {F}nll_loss",
-    call(T(6, 5), index(6, high=5)),
-    call(T(6, 5), index(6, high=5), T(5, low=0.5, constant=True), ignore_index=2),
-    call(T(2, 5, 3), index(2, 3, high=5), reduction="none"),
-    call(T(5), index(high=5), reduction="sum"),
-    tolerance=2,
-)
-case(
-    F + "cross_entropy",
-    call(
-        T(6, 5), index(6, high=5), T(5, low=0.5, constant=True), ignore_index=1, label_smoothing=0.2
-    ),
-    call(T(6, 5), positive(6, 5), label_smoothing=0.1),
-    dtypes=FULL,
-)

@@ -18,6 +18,4 @@ def seconds(framework: str) -> float:
 if __name__ == "__main__":
     pairs = [(seconds("tensorplay"), seconds("torch")) for _ in range(RUNS)]
     ours, theirs = map(min, zip(*pairs, strict=True))
-    print(
-        f"start, import and add: {ours * 1e3:.0f} ms against {theirs * 1e3:.0f} ms, {theirs / ours:.1f}x"
-    )
+    print(f"start-up: {ours * 1e3:.0f} ms against {theirs * 1e3:.0f} ms, {theirs / ours:.1f}x")

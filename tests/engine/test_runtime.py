@@ -95,7 +95,8 @@ def test_exit_is_clean_while_a_daemon_thread_computes():
         def spin(x):
             while True:
                 (x @ x).softmax(1).sum().backward()
-        threading.Thread(target=spin, args=[tp.ones(200, 200, requires_grad=True)], daemon=True).start()
+        x = tp.ones(200, 200, requires_grad=True)
+        threading.Thread(target=spin, args=[x], daemon=True).start()
         time.sleep(0.2)
         print("done")
     """
@@ -137,10 +138,12 @@ def test_memory_stays_flat_over_10000_training_steps():
         for steps in (500, 10_000):
             for _ in range(steps):
                 optimizer.zero_grad()
-                nn.functional.cross_entropy(model(tp.randint(9, (2, 4))), tp.randint(9, (2,))).backward()
+                logits = model(tp.randint(9, (2, 4)))
+                nn.functional.cross_entropy(logits, tp.randint(9, (2,))).backward()
                 optimizer.step()
             gc.collect()
-            peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss // (1024 if sys.platform == "darwin" else 1)
+            peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+            peak //= (1024 if sys.platform == "darwin" else 1)
             print(tp._C.memory_stats()["allocated"], sys.getallocatedblocks(), peak)
     """
     before, after = ([int(word) for word in line.split()] for line in output(source).splitlines())

@@ -99,7 +99,7 @@ class save_on_cpu(saved_tensors_hooks):
 
 
 class allow_mutation_on_saved_tensors(saved_tensors_hooks):
-    """Inside it, nodes save copies, so the originals may be overwritten before the backward pass."""
+    """Inside it, nodes save copies, so the originals may change before the backward pass."""
 
     def __init__(self) -> None:
         super().__init__(Tensor.clone, lambda kept: kept)

@@ -94,7 +94,8 @@ def _mismatch(
     ):
         worst = tuple(wrong.nonzero()[errors[wrong].argmax()].tolist())
         lines.append(
-            f"Greatest {kind} difference: {errors[worst].item()} at index {worst} (up to {limit} allowed)"
+            f"Greatest {kind} difference: {errors[worst].item()} at index {worst} "
+            f"(up to {limit} allowed)"
         )
     return "\n".join(lines)
 
@@ -141,7 +142,8 @@ def assert_close(
                 ]
                 if values[0] != values[1]:
                     raise AssertionError(
-                        f"The values for attribute '{name}'{path} do not match: {values[0]} != {values[1]}."
+                        f"The values for attribute '{name}'{path} do not match: "
+                        f"{values[0]} != {values[1]}."
                     )
             if report := _mismatch(pair[0], pair[1], rtol, atol, equal_nan):
                 raise AssertionError(f"The values{path} are not close!\n\n{report}")

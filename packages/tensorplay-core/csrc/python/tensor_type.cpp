@@ -59,6 +59,12 @@ Ref<> entry_or_all(const char* name, Tensor& self, const Shape& values, PyTypeOb
 
 PyTypeObject* size_type() { return reinterpret_cast<PyTypeObject*>(TP_PYTHON("_size", Size)); }
 
+// In C++ because models read `x.shape[0]` all the time.
+Ref<> size_item(PyObject* self, PyObject* index) {
+  Ref<> item = own(PyTuple_Type.tp_as_mapping->mp_subscript(self, index));
+  return PySlice_Check(index) ? to_python(to_shape(item.get()), size_type()) : item;
+}
+
 Ref<> tensor_size(Tensor* self, Argv args, Py_ssize_t count, PyObject* keywords) {
   return entry_or_all("size", *self, self->shape, size_type(), args, count, keywords);
 }
@@ -150,6 +156,11 @@ constexpr auto payload = [](Tensor& t) { return or_none(t.payload); };
 }  // namespace
 
 void add_tensor_type(PyObject* module) {
+  PyType_Slot size_slots[] = {
+      {Py_tp_base, &PyTuple_Type}, {Py_mp_subscript, guarded<size_item>}, {}};
+  add_type(module, "SizeBase",
+           {"tensorplay._C.SizeBase", 0, 0, Py_TPFLAGS_DEFAULT | Py_TPFLAGS_BASETYPE, size_slots});
+
   static PyMethodDef methods[] = {
       method<tensor_size>("size", "The shape, or the size of one dim.", METH_KEYWORDS),
       method<tensor_stride>("stride", "The step in elements along each dim, or along one.",

@@ -1,5 +1,5 @@
 from collections.abc import Callable, Sequence
-from typing import Any, Generic, Self, TypeVar
+from typing import Any, Generic, Self, SupportsIndex, TypeVar, overload
 
 from tensorplay._devices import device as _device
 from tensorplay._dtypes import dtype as _dtype
@@ -13,6 +13,12 @@ _Function = TypeVar("_Function", bound=Callable[..., Any])
 _Subclass = TypeVar("_Subclass", bound=Tensor)
 _Ints = tuple[int, ...]
 _Tensors = Sequence[Any]
+
+class SizeBase(tuple[int, ...]):
+    @overload
+    def __getitem__(self, index: SupportsIndex, /) -> int: ...
+    @overload
+    def __getitem__(self, index: slice, /) -> Size: ...
 
 class DeviceBase:
     def _bind(self, slot: int, memory: int, /) -> None: ...

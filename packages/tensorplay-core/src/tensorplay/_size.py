@@ -5,10 +5,12 @@ from __future__ import annotations
 import math
 import operator
 from collections.abc import Iterable
-from typing import Any, SupportsIndex, overload
+from typing import Any, SupportsIndex
+
+from tensorplay import _C
 
 
-class Size(tuple[int, ...]):
+class Size(_C.SizeBase):
     """A tuple of sizes, one per dimension."""
 
     __module__ = "tensorplay"
@@ -20,14 +22,6 @@ class Size(tuple[int, ...]):
     def numel(self) -> int:
         """The number of elements in a tensor of this shape."""
         return math.prod(self)
-
-    @overload
-    def __getitem__(self, index: SupportsIndex) -> int: ...
-    @overload
-    def __getitem__(self, index: slice) -> Size: ...
-    def __getitem__(self, index: Any) -> Any:
-        item = _get(self, index)
-        return _make(Size, item) if index.__class__ is slice else item
 
     def __add__(self, other: Any) -> Any:
         return Size((*self, *other)) if isinstance(other, tuple) else NotImplemented
@@ -45,7 +39,3 @@ class Size(tuple[int, ...]):
 
     def __repr__(self) -> str:
         return f"tensorplay.Size({list(self)})"
-
-
-_get: Any = tuple.__getitem__
-_make: Any = tuple.__new__

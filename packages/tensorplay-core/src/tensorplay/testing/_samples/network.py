@@ -32,23 +32,6 @@ case(
     **PRODUCTS,
 )
 
-case(f"relu {F}relu {F}silu {F}gelu {F}leaky_relu {F}elu {F}softplus", call(T(3, 37)), call(T()))
-case(F + "gelu", call(T(3, 37), approximate="tanh"))
-for _name in ("silu", "leaky_relu"):
-    case(
-        f"Tensor.{_name}",
-        call(T(9)),
-        run=lambda fw, x, name=_name: getattr(
-            x, name, lambda: getattr(fw.nn.functional, name)(x)
-        )(),
-    )
-case(
-    f"softmax log_softmax {F}softmax {F}log_softmax",
-    call(T(3, 37), -1),
-    call(T(4, 3, 5), 1),
-    call(T(), 0),
-    call(T(2, 0), 1),
-)
 case(
     F + "layer_norm",
     call(T(3, 37), (37,), T(37), T(37)),

@@ -4,7 +4,6 @@
 #include <numbers>
 #include <numeric>
 
-#include "cpu/copy.h"
 #include "cpu/pointwise.h"
 
 #if defined(__APPLE__)
@@ -158,11 +157,8 @@ TP_KERNEL(angle) {
          map_elements<Complexes>(call, TP_LIFT(std::arg), kLibraryCall);
 }
 
-TP_KERNEL(conj_physical) {
-  if (!try_elements<Types<Complex64, Complex128>>(call, TP_LIFT(std::conj))) {
-    copy_view(call.out(), call[0].operand());
-  }
-  return true;
+TP_KERNEL(_conjugate) {
+  return map_elements<Types<Complex64, Complex128>>(call, TP_LIFT(std::conj));
 }
 
 }  // namespace tp::cpu

@@ -111,6 +111,8 @@ bool bind(const Op& op, std::span<PyObject* const> given, PyObject* keywords, Ar
       fail(ErrorKind::Type, "got multiple values for argument '", to_text(name), "'");
     } else if (definition.takes_out && !op.form && to_text(name) == "out") {
       out = value == Py_None ? nullptr : value;
+    } else if (op.form & Op::kOperator) {
+      return false;
     } else {
       fail(ErrorKind::Type, "got an unexpected keyword argument '", to_text(name), "'");
     }

@@ -10,7 +10,9 @@ enum Flags {
   kBoolResult = 2,
   kRealResult = 4,        // of complex operands
   kFirstIsCondition = 8,  // a bool tensor that takes no part in promotion
-  kDivides = 16,  // on integers it can fail midway, and must not leave a tensor half written
+  kDivides = 16,        // on integers it can fail midway, and must not leave a tensor half written
+  kNeedsNoTensor = 32,  // every operand may be a number
+  kRefusesBool = 64,
 };
 
 bool is_operand(const Plan& plan, size_t index) {
@@ -26,6 +28,12 @@ void pointwise_rule(Plan& plan) {
   for (size_t i = 0; i < plan.args.size(); ++i) {
     if (!is_operand(plan, i)) continue;
     const Tensor* tensor = as<Tensor>(plan.args[i]);
+    if (flags & kRefusesBool &&
+        (tensor ? tensor->dtype == DType::Bool : PyBool_Check(plan.args[i]))) {
+      fail(ErrorKind::Runtime,
+           "bool operands are not supported; convert them, or use `~` to invert a mask and `^` to "
+           "compare two");
+    }
     if (i || !(flags & kFirstIsCondition)) {
       promotion.add(plan.args[i]);
     } else if (plan.args.tensor(0).dtype != DType::Bool) {
@@ -36,6 +44,9 @@ void pointwise_rule(Plan& plan) {
     model ? broadcast_into(shape, tensor->shape) : shape.append(tensor->shape);
     if (!model || model->shape != shape || (repeats_elements(*model) && tensor->shape == shape))
       model = tensor;
+  }
+  if (!model && !(flags & kNeedsNoTensor)) {
+    fail(ErrorKind::Type, "at least one operand must be a Tensor, but all are numbers");
   }
   DType dtype = promotion.result();
   if (flags & kIntToFloat && !is_inexact(dtype)) dtype = default_dtype;

@@ -13,6 +13,7 @@ class Family(NamedTuple):
 
 
 INT_TO_FLOAT, BOOL_RESULT, REAL_RESULT, FIRST_IS_CONDITION, DIVIDES = 1, 2, 4, 8, 16
+NEEDS_NO_TENSOR, REFUSES_BOOL = 32, 64
 
 
 def pointwise(flags: int = 0) -> Family:

@@ -153,8 +153,15 @@ TP_KERNEL(_clamp) {
   for (int bound : {1, 2}) {
     if (call[bound].is_number()) check_fits(call[bound].number(), call.compute);
   }
-  return map_elements<Reals>(
+  return map_elements<Reals::And<bool>>(
       call, [](auto x, auto low, auto high) { return smaller(high, larger(low, x)); });
+}
+
+TP_KERNEL(_clamp_backward) {
+  const auto pass = []<class T>(T grad, T x, T low, T high) {
+    return (x >= low) & (x <= high) ? grad : T(0);
+  };
+  return map_elements<Floats>(call, pass, {.round_numbers = true});
 }
 
 TP_KERNEL(_hardtanh) { return kernel__clamp(call); }

@@ -16,6 +16,8 @@ from tensorplay._types import DType, Operand
 def as_tensors(dtype: DType, *operands: Operand) -> list[Tensor]:
     """Each operand in that dtype. Numbers go to the device of the first tensor."""
     device = next((each.device for each in operands if isinstance(each, Tensor)), None)
+    if device is None:
+        raise TypeError("at least one operand must be a Tensor, but all are numbers")
     return [
         each.to(dtype)
         if isinstance(each, Tensor)

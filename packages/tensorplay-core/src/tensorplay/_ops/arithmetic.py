@@ -4,7 +4,14 @@ from __future__ import annotations
 
 import tensorplay as tp
 from tensorplay._C import Tensor
-from tensorplay._families import DIVIDES, INT_TO_FLOAT, REAL_RESULT, pointwise
+from tensorplay._families import (
+    DIVIDES,
+    INT_TO_FLOAT,
+    NEEDS_NO_TENSOR,
+    REAL_RESULT,
+    REFUSES_BOOL,
+    pointwise,
+)
 from tensorplay._ops._common import conjugate, zero_gradient
 from tensorplay._ops._elementwise import as_tensors
 from tensorplay._registry import export, op
@@ -17,7 +24,7 @@ def result_type(tensor: Operand, other: Operand) -> DType:
     return tp._C.result_dtype(tensor, other)
 
 
-@op(pointwise(), method=True, inplace=True, operator="add")
+@op(pointwise(NEEDS_NO_TENSOR), method=True, inplace=True, operator="add")
 def add(input: Operand, other: Operand, *, alpha: Number = 1) -> Tensor:
     """``input + alpha * other``."""
 
@@ -29,7 +36,13 @@ def _scaled(grad: Tensor, factor: Number) -> Tensor:
 add.vjp(input=lambda grad: grad, other=lambda grad, alpha: _scaled(grad, alpha))
 
 
-@op(pointwise(), method=True, inplace=True, operator="sub", aliases=["subtract"])
+@op(
+    pointwise(NEEDS_NO_TENSOR | REFUSES_BOOL),
+    method=True,
+    inplace=True,
+    operator="sub",
+    aliases=["subtract"],
+)
 def sub(input: Operand, other: Operand, *, alpha: Number = 1) -> Tensor:
     """``input - alpha * other``."""
     return add(input, other, alpha=-alpha)
@@ -44,7 +57,7 @@ def rsub(input: Tensor, other: Operand, alpha: Number = 1) -> Tensor:
     return sub(other, input, alpha=alpha)
 
 
-@op(pointwise(), method=True, inplace=True, operator="mul", aliases=["multiply"])
+@op(pointwise(NEEDS_NO_TENSOR), method=True, inplace=True, operator="mul", aliases=["multiply"])
 def mul(input: Operand, other: Operand) -> Tensor:
     """``input * other``."""
 
@@ -55,7 +68,7 @@ mul.vjp(
 )
 
 
-@op(pointwise(INT_TO_FLOAT), method=True, inplace=True, operator="truediv")
+@op(pointwise(INT_TO_FLOAT | NEEDS_NO_TENSOR), method=True, inplace=True, operator="truediv")
 def true_divide(input: Operand, other: Operand) -> Tensor:
     """``input / other``, in floating point even for integers."""
 
@@ -68,12 +81,12 @@ for _form in ("", "r", "i"):
     export("Tensor", f"__{_form}div__", getattr(Tensor, f"__{_form}truediv__"))
 
 
-@op(pointwise(DIVIDES), method=True, inplace=True, operator="floordiv")
+@op(pointwise(DIVIDES | NEEDS_NO_TENSOR), method=True, inplace=True, operator="floordiv")
 def floor_divide(input: Operand, other: Operand) -> Tensor:
     """``input / other``, rounded down."""
 
 
-@op(pointwise(DIVIDES))
+@op(pointwise(DIVIDES | NEEDS_NO_TENSOR))
 def _trunc_divide(input: Operand, other: Operand) -> Tensor:
     """``input / other``, rounded toward zero."""
 
@@ -172,7 +185,7 @@ def square(input: Tensor) -> Tensor:
     return pow(input, 2)
 
 
-@op(pointwise(), method=True, inplace=True, operator="neg", aliases=["negative"])
+@op(pointwise(REFUSES_BOOL), method=True, inplace=True, operator="neg", aliases=["negative"])
 def neg(input: Tensor) -> Tensor:
     """``-input``."""
     return input * -1

@@ -196,8 +196,13 @@ def _clamp(input: Tensor, min: Operand, max: Operand) -> Tensor:
     return _where((raised > max) | (max != max), max, raised)
 
 
+@op(pointwise())
+def _clamp_backward(grad: Tensor, input: Tensor, min: Operand, max: Operand) -> Tensor:
+    return _where((input >= min) & (input <= max), grad, 0)
+
+
 _clamp.vjp(
-    input=lambda grad, input, min, max: _where((input >= min) & (input <= max), grad, 0),
+    input=lambda grad, input, min, max: _clamp_backward(grad, input, min, max),
     min=lambda grad, input, min, max: _where((input < min) & (min < max), grad, 0),
     max=lambda grad, input, min, max: _where((input > max) | (max < min), grad, 0),
 )

@@ -65,18 +65,24 @@ def isreal(input: Tensor) -> Tensor:
     return input.imag == 0 if input.is_complex() else tp.ones_like(input, dtype=tp.bool)
 
 
-@op(pointwise(), method=True, inplace=True)
+@op(pointwise())
+def _conjugate(input: Tensor) -> Tensor:
+    return complex(input.real, -input.imag)
+
+
+_conjugate.vjp(input=lambda grad: conjugate(grad))
+
+
+@op(method=True, inplace=True)
 def conj_physical(input: Tensor) -> Tensor:
-    """The complex conjugate of each element."""
-
-
-conj_physical.vjp(input=lambda grad: conjugate(grad))
+    """The complex conjugate, as a new tensor; a real tensor is returned as it is."""
+    return _conjugate(input) if input.is_complex() else input
 
 
 @op(method=True)
 def conj(input: Tensor) -> Tensor:
-    """The complex conjugate, as a new tensor; a real tensor is returned as it is."""
-    return conjugate(input)
+    """The same as ``conj_physical``: the result of a complex tensor is not a view."""
+    return conj_physical(input)
 
 
 @op(method=True)

@@ -115,12 +115,12 @@ def _fake_quantize(
     input: Tensor, scale: Operand, zero_point: Operand, low: int, high: int
 ) -> Tensor:
     require_floating(input)
-    _, step, zero = as_tensors(tp.float32, input.detach().new_empty(()), scale, zero_point)
+    step, zero = (tp.as_tensor(each, tp.float32, input.device) for each in (scale, zero_point))
     x = widened(input)
     steps = x.detach() * step.reciprocal()
     is_fractional = isinstance(zero_point, Tensor) and zero_point.is_floating_point()
     level = (steps + zero).round() if is_fractional else steps.round() + zero
-    value = (level.nan_to_num(low).clamp(low, high) - zero).float() * step
+    value = (level.nan_to_num(low).clamp(low, high) - zero) * step
     if x.requires_grad:  # adds zero, and passes the gradient where nothing was clamped
         value = value + tp.where((level >= low) & (level <= high), x - x.detach(), 0)
     return value.to(input.dtype)

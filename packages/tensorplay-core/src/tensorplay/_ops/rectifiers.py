@@ -7,7 +7,7 @@ from typing import Any
 
 import tensorplay as tp
 from tensorplay._C import Tensor
-from tensorplay._families import pointwise
+from tensorplay._families import REFUSES_BOOL, pointwise
 from tensorplay._ops._common import require_floating, require_same_dtype, widened
 from tensorplay._registry import export, op
 from tensorplay._types import Operand
@@ -15,7 +15,7 @@ from tensorplay._types import Operand
 _F = "nn.functional"
 
 
-@op(pointwise(), method=True, inplace=True)
+@op(pointwise(REFUSES_BOOL), method=True, inplace=True)
 def relu(input: Tensor) -> Tensor:
     """``max(input, 0)``."""
     return tp.where(input <= 0, 0, input)

@@ -4,7 +4,9 @@ from math import inf, nan
 
 from tensorplay.testing._table import (
     ALL,
+    COMPLEX,
     FLOATS,
+    FULL,
     INEXACT,
     INTEGERS,
     NUMBERS,
@@ -27,6 +29,7 @@ DIVISIONS = (
     call(T(5), 0.7),
 )
 SPECIAL = T(values=[nan, inf, -inf, 0.0, -0.0, 1.5])
+SPECIAL_COLUMN = T(values=[[value] for value in SPECIAL.values])
 
 case("add mul", *WITH_NUMBER, call(T(4), T(4, dtype="int32")), call(2, T(3)), dtypes=ALL)
 case("add sub", *WITH_NUMBER, call(T(4), T(4), alpha=3), dtypes=NUMBERS)
@@ -47,25 +50,59 @@ case(
     tolerance=4,
 )
 case("neg positive square abs", *UNARY, dtypes=NUMBERS)
-case("sign floor", *UNARY, dtypes=REALS)
+case("sign floor ceil trunc round signbit deg2rad rad2deg", *UNARY, dtypes=REALS)
+case("round", call(T(37), decimals=2), call(T(37, high=900), decimals=-2), dtypes=FULL)
+case("frac frexp", *UNARY)
+case("ceil trunc round frac frexp signbit angle", call(SPECIAL), order=0)
+case("copysign", *WITH_NUMBER, dtypes=REALS)
+case("copysign", call(T(6), SPECIAL), order=0)
+case("nextafter", *BINARY)
+case("ldexp", *BINARY, call(T(9), T(9, dtype="int32")), order=0, dtypes=NUMBERS, tolerance=2)
+case("ldexp", *BINARY, dtypes=FULL)
+case("nan_to_num", call(SPECIAL), call(SPECIAL, 1, 2, neginf=-3), order=0, dtypes=INEXACT)
+case("nan_to_num", *UNARY, dtypes=(*REALS, "bool"))
+case("rsub", *WITH_NUMBER, call(T(4), T(4), alpha=3), dtypes=NUMBERS)
+case("float_power", call(positive(7), T(7)), call(2, T(3)), call(positive(3), 1.5), dtypes=NUMBERS)
+case("Tensor.float_power_", call(positive(7), T(7)), dtypes=("float64",), order=0)
+case("gcd lcm", call(T(37, low=-12, high=12), T(37, low=-12, high=12)), dtypes=INTEGERS)
+case(
+    "result_type",
+    call(T(2), 1.5),
+    call(T(), T(2, dtype="int32")),
+    call(1j, T(2)),
+    dtypes=("float32", "float64", "int32"),
+)
+
+case("complex", *BINARY, dtypes=FULL)
+case("polar", call(positive(3, 1), T(4)), call(positive(), T()), dtypes=FULL)
+case("angle isreal resolve_conj resolve_neg is_conj is_neg", *UNARY, dtypes=ALL)
 case("sgn conj conj_physical", *UNARY, dtypes=ALL)
 case("addcmul addcdiv", call(T(3, 4), T(4), positive(3, 1), value=2), dtypes=INEXACT, tolerance=2)
 case("lerp", call(T(3, 4), T(4), 0.3), call(T(5), T(5), T(5)), dtypes=INEXACT, tolerance=2)
 
-case("sqrt rsqrt reciprocal log log1p", *POSITIVE, dtypes=NUMBERS)
-case("exp expm1 sin cos tanh sigmoid", *UNARY, dtypes=ALL)
-case("erf", *UNARY, dtypes=REALS)
-case("erfinv", call(T(9, low=-0.9, high=0.9)))
-case("sqrt log exp sin cos tanh sigmoid erf floor abs", call(SPECIAL), order=0)
+case("sqrt rsqrt reciprocal log log1p log2 log10", *POSITIVE, dtypes=NUMBERS)
+case("exp exp2 expm1 sigmoid sin cos tan sinh cosh tanh asinh sinc", *UNARY, dtypes=ALL)
+case("atan", *UNARY, dtypes=REALS)
+case("asin acos atanh", call(T(37, low=-0.9, high=0.9)))
+case("acosh", call(T(37, low=1.1, high=9)), dtypes=REALS)
+case("asin acos atan acosh atanh", *UNARY, dtypes=COMPLEX)
+case("atan2", *BINARY, dtypes=REALS)
+case("hypot logaddexp2", *BINARY)
+case("logaddexp", *BINARY, dtypes=INEXACT)
+case("sqrt log exp sin cos tanh sigmoid floor abs", call(SPECIAL), order=0)
+case("atan2 hypot logaddexp logaddexp2 fmax fmin heaviside", call(SPECIAL_COLUMN, SPECIAL), order=0)
 
 case("eq ne", *WITH_NUMBER, dtypes=ALL)
 case("lt le gt ge", *WITH_NUMBER, dtypes=REALS)
 case("isnan isinf isfinite", call(SPECIAL), dtypes=INEXACT)
+case("isposinf isneginf", call(SPECIAL), call(T(3)))
 case("isclose", *BINARY, call(T(9), T(9), atol=2.0), dtypes=NUMBERS)
 case("allclose equal", *BINARY[:1], call(T(values=[1, 2]), T(values=[1, 2])), data_dependent=True)
 case("where", call(mask(3, 4), T(4), T(3, 1)), call(mask(5), T(5), 2), dtypes=ALL)
 case("Tensor.where", call(T(4), mask(3, 4), T(3, 1)))
-case("maximum minimum", *BINARY, dtypes=REALS)
+case("maximum minimum fmax fmin", *BINARY, dtypes=REALS)
+case("heaviside", *BINARY, dtypes=REALS, order=0)
+case("clamp_min clamp_max", *WITH_NUMBER, dtypes=REALS)
 case(
     "clamp",
     call(T(9), 1, 2),

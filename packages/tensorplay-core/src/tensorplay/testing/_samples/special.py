@@ -53,18 +53,22 @@ case(
     dtypes=WIDE,
 )
 
-case(in_special("bessel_j0 bessel_j1 bessel_y0 bessel_y1"), *POSITIVE, dtypes=WIDE)
+case(in_special("bessel_j0 bessel_j1 bessel_y0 bessel_y1"), *POSITIVE, dtypes=WIDE, order=0)
 case(
-    in_special("modified_bessel_i0 modified_bessel_i1 spherical_bessel_j0 airy_ai"),
+    in_special("modified_bessel_i0 modified_bessel_i1 spherical_bessel_j0"),
     *UNARY,
     dtypes=WIDE,
+    order=0,
 )
 for _order in "01":
     case(
         in_special(f"modified_bessel_k{_order} scaled_modified_bessel_k{_order}"),
         *POSITIVE,
         dtypes=WIDE,
+        order=0,
     )
+
+case("special.airy_ai", *UNARY, dtypes=("float32", "int64"), order=0)  # PyTorch has 7 digits
 
 _CHEBYSHEV = [
     f"{shift}chebyshev_polynomial_{kind}" for shift in ("", "shifted_") for kind in "tuvw"
@@ -74,12 +78,14 @@ case(
     call(T(9, 1), T(9, low=-2, high=7)),
     call(T(9), 3),
     dtypes=WIDE,
+    order=0,
     tolerance=10,
 )
 case(
     in_special(" ".join(_CHEBYSHEV) + " laguerre_polynomial_l legendre_polynomial_p"),
     call(T(values=[[0.0], [0.3], [0.8], [1.0]]), T(values=[-1, 0, 1, 2, 5.5, 40, 41])),
     dtypes=FULL,
+    order=0,
     tolerance=10,
 )
 
@@ -91,6 +97,7 @@ case(
     "fake_quantize_per_tensor_affine",
     call(T(37), 0.25, 2, -4, 7),
     call(T(37), T(values=[0.1], dtype="float32"), T(values=[1], dtype="int32"), 0, 9),
+    dtypes=("float32", "bfloat16", "float16"),
     order=0,
 )
 case("fake_quantize_per_channel_affine", call(T(2, 3, 9), _SCALES, _ZEROS, 1, -8, 7), order=0)

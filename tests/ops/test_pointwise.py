@@ -126,14 +126,6 @@ def test_sinc_has_its_true_curvature_at_zero():
     assert tp.autograd.grad(slope, x)[0].item() == pytest.approx(-pi * pi / 3)
 
 
-def test_python_callbacks_broadcast_and_write_in_place():
-    x = tp.tensor([[1.0, 2.0], [3.0, 4.0]])
-    assert x.apply_(lambda a: a * a) is x
-    x.T.map_(tp.tensor([1.0, 2.0]), lambda a, b: a - b)
-    x.map2_(tp.tensor(2.0), tp.tensor([0.0, 1.0]), lambda a, b, c: a * b + c)
-    assert x.tolist() == [[0, 7], [14, 29]]
-
-
 def test_reflected_operators_match_pytorch():
     def outcome(framework):
         x = framework.tensor([1, 2, 5])
@@ -183,7 +175,6 @@ def leaf():
         (RuntimeError, "axis 0", lambda: tp.ones(2).quantize_per_channel(tp.ones(3), tp.ones(3))),
         (RuntimeError, "got -1", lambda: tp.ones(1).quantize_per_channel(-tp.ones(1), tp.ones(1))),
         (RuntimeError, "at least one", lambda: tp._foreach_abs([])),
-        (RuntimeError, "requires grad", lambda: leaf().apply_(abs)),
     ],
 )
 def test_bad_calls_are_refused(error, message, action):

@@ -122,7 +122,8 @@ void finish_recording(Node& node, PyObject* result, bool in_place) {
   for (size_t slot = 0; slot < node.saved.size() && slot < definition.saves.size(); ++slot) {
     const Source source = definition.saves[slot].source;
     if (source < Source::Out || results.empty() || !(needed_slots(node) >> slot % 64 & 1)) continue;
-    save(node, slot, source == Source::Out ? results[0] : result, true);
+    const size_t index = std::min<size_t>(definition.saves[slot].parameter, results.size() - 1);
+    save(node, slot, source == Source::Out ? results[index] : result, !index);
   }
 }
 

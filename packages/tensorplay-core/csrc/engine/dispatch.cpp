@@ -48,6 +48,15 @@ Ref<> run_handler(PyObject* op, const Arguments& args, const Demands& demands) {
   return call_method(handler, "handle", op, make_tuple(args.all()));
 }
 
+// Null unless the handler builds this op out of others, which autograd then records in its place.
+Ref<> compose(PyObject* op, const Arguments& args, const Demands& demands) {
+  const Ref<> composer = composer_of(demands.handler);
+  if (!composer) return nullptr;
+  SwitchScope switches(kNoOverrides, kAutocast);
+  Ref<> result = call(composer, op, make_tuple(args.all()));
+  return result.get() == Py_NotImplemented ? nullptr : result;
+}
+
 void mark_mutated(const Definition& definition, const Arguments& args) {
   for_each_tensor(definition, args, [&](Tensor& tensor, size_t index) {
     if (!definition.parameters[index].mutated) return;
@@ -58,6 +67,9 @@ void mark_mutated(const Definition& definition, const Arguments& args) {
 
 Ref<> run_primitive(const Definition& definition, const Arguments& args) {
   const Demands demands = survey(definition, args);
+  if (demands.handler) {
+    if (Ref<> composed = compose(definition.function, args, demands)) return composed;
+  }
   const bool records = demands.grad && definition.differentiable_outputs;
   if (definition.body && ((records && definition.formulas.empty()) ||
                           (definition.has_mutated && (demands.grad || demands.handler)))) {
@@ -128,6 +140,9 @@ Ref<> dispatch_in_place(const Definition& definition, const Arguments& args) {
   const bool grad =
       demands.grad || (grad_enabled() && self.level == demands.level && needs_grad(self));
   if (grad) check_differentiable_write(self);
+  if (demands.handler && definition.family && compose(definition.in_place, args, demands)) {
+    return as_object(&self);
+  }
   if (!definition.family || (grad && definition.formulas.empty()) ||
       (demands.handler && definition.function != TP_PYTHON("_ops.copies", copy))) {
     write_through_copy(definition, args, self);
@@ -174,6 +189,12 @@ std::string name_of(const Op& op) {
 }
 
 }  // namespace
+
+Ref<> composer_of(PyObject* handler) {
+  static PyObject* const name = PyUnicode_InternFromString("compose");
+  if (!handler || !_PyType_Lookup(Py_TYPE(handler), name)) return nullptr;
+  return own(PyObject_GetAttr(handler, name));
+}
 
 bool is_overridden(std::span<PyObject* const> given) {
   if (thread_state.switches & kNoOverrides) return false;

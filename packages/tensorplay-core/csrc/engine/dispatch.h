@@ -18,4 +18,7 @@ bool is_overridden(std::span<PyObject* const> given);
 // another gives way to it, so the user reads the name of the op that they called.
 void raise_named(std::string_view op);
 
+// The handler's `compose` method, or null; see _handlers.py.
+Ref<> composer_of(PyObject* handler);
+
 }  // namespace tp

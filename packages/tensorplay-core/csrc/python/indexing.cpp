@@ -97,6 +97,10 @@ void set_item(Tensor* self, PyObject* index, PyObject* value) {
   PyObject* const given[] = {as_object(self), index, value};
   if (is_overridden(given)) return void(call_override("__setitem__", given));
   try {
+    // Its views are copies, so the write would be lost.
+    if (composer_of(self->handler.get())) {
+      fail(ErrorKind::Type, "cannot assign to elements of a tensor that is not strided");
+    }
     if (std::ranges::all_of(entries_of(index), is_basic)) {
       call(TP_PYTHON("_indexing", assign), basic_view(*self, entries_of(index)), value);
     } else {

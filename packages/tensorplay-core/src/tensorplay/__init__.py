@@ -62,6 +62,11 @@ from tensorplay._layouts import (
     layout,
     memory_format,
     preserve_format,
+    sparse_bsc,
+    sparse_bsr,
+    sparse_coo,
+    sparse_csc,
+    sparse_csr,
     strided,
 )
 from tensorplay._printing import set_printoptions

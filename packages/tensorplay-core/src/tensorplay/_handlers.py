@@ -9,6 +9,11 @@ and calls ``op.redispatch``. The only op it sees that mutates is ``copy_``.
 - At level 0 are other representations of a tensor, and tracers. Autograd has already recorded the
   op, so the handler runs without grad. Autograd saves aliases that no op made, so a tracer knows a
   value by its storage and layout, not by its object.
+
+A handler may also have a method ``compose(op, args)``, which comes before autograd and sees
+in-place forms too. It builds the result from other ops, whose derivatives then serve in place of
+the op's own, or returns ``NotImplemented`` to leave the op to ``handle``. What it returns for a
+view op is not linked to the input.
 """
 
 from __future__ import annotations

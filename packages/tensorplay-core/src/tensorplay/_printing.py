@@ -128,12 +128,17 @@ def _notes(tensor: Tensor, data: Tensor) -> Iterator[str]:
         yield f"device='{data.device}'"
     implied = [tp.get_default_dtype()]
     shape_shows = _options["edgeitems"] if data.numel() else data.dim() == 1
-    if data.is_meta or not shape_shows:
+    sparse = data.layout is not tp.strided
+    if data.is_meta or sparse or not shape_shows:
         yield f"size={tuple(data.shape)}"
-    if data.numel() and not data.is_meta:
+    if sparse and not data.is_meta:
+        yield f"nnz={data._nnz()}"
+    if (data.numel() or sparse) and not data.is_meta:
         implied += [tp.int64, tp.bool, tp.complex128 if tp.float64 in implied else tp.complex64]
     if data.dtype not in implied:
         yield f"dtype={data.dtype}"
+    if sparse:
+        yield f"layout={data.layout}"
     try:
         node = tensor.grad_fn
     except RuntimeError:  # a view whose base was changed in a way that autograd forbids
@@ -145,6 +150,22 @@ def _notes(tensor: Tensor, data: Tensor) -> Iterator[str]:
         yield "requires_grad=True"
 
 
+def _format_parts(tensor: Tensor, indent: int) -> str:
+    """The index tensors and the values of a sparse tensor."""
+    names = ["ccol_indices", "row_indices"]
+    if tensor.layout not in (tp.sparse_csc, tp.sparse_bsc):
+        names = ["_indices"] if tensor.is_sparse else ["crow_indices", "col_indices"]
+    lines = []
+    for name in [*names, "_values"]:
+        part, start = getattr(tensor, name)(), f"{name.lstrip('_')}=tensor("
+        if part.is_meta or not part.numel():
+            shown = f"{'...' if part.is_meta else '[]'}, size={tuple(part.shape)}"
+        else:
+            shown = _format_values(part, indent + len(start))
+        lines.append(f"{start}{shown})")
+    return f",\n{' ' * indent}".join(lines)
+
+
 def format_tensor(tensor: Tensor) -> str:
     """The `repr` of a tensor. It reads only the elements that it shows."""
     from tensorplay.nn.parameter import Parameter
@@ -153,12 +174,14 @@ def format_tensor(tensor: Tensor) -> str:
     text = "tensor(" if plain else f"{type(tensor).__name__}("
     indent = len(text)
     data = tensor.detach() if plain else Tensor._make_subclass(Tensor, tensor, False)
-    if data.is_meta:
+    if data.layout is not tp.strided:
+        text += _format_parts(data, indent)
+    elif data.is_meta:
         text += "..."
     else:
         text += _format_values(data, indent) if data.numel() else "[]"
 
-    column = len(text) - text.rfind("\n") + 1
+    column = math.inf if data.is_sparse else len(text) - text.rfind("\n") + 1
     for note in _notes(tensor, data):
         # Measured with PyTorch's shorter name, so that lines break where they do there.
         length = len(note.replace("tensorplay.", "torch."))

@@ -219,6 +219,8 @@ def layout(self: Tensor) -> Layout:
 
 @tensor_property
 def nbytes(self: Tensor) -> int:
+    if self.layout is not _layouts.strided:
+        raise RuntimeError(f"a {self.layout} tensor has no nbytes; its indices and values do")
     return self.numel() * self.element_size()
 
 

@@ -28,8 +28,10 @@ def _empty_like(
 
 def finish(made: Tensor, layout: Layout | None, requires_grad: bool, pin_memory: bool) -> Tensor:
     """Apply the keywords that every factory takes."""
-    if layout is not None and layout is not _layouts.strided:
-        raise TypeError(f"argument 'layout' must be tensorplay.strided, not {layout!r}")
+    if layout is not None and layout is not made.layout:
+        if not isinstance(layout, _layouts.layout):
+            raise TypeError(f"argument 'layout' must be a layout, not {layout!r}")
+        raise NotImplementedError(f"the result cannot have layout {layout}; use to_sparse() on it")
     if pin_memory:
         made = made.pin_memory()
     if requires_grad:
@@ -41,6 +43,27 @@ def finish(made: Tensor, layout: Layout | None, requires_grad: bool, pin_memory:
 def pin_memory(input: Tensor) -> Tensor:
     """This CPU tensor in memory that an accelerator can copy from directly."""
     raise RuntimeError("pinned memory needs an accelerator that offers it, and none is installed")
+
+
+def _empty_in(
+    layout: Layout, size: Ints, order: MemoryFormat | None, dtype: Any, device: Any
+) -> Tensor:
+    """In a sparse layout it has no entries, and takes no memory for the others."""
+    if layout is _layouts.strided:
+        return _empty(size, strides_for(size, order), dtype, device)
+    from tensorplay._ops.sparse_construction import sparse_zeros
+
+    if strides_for(size, order) is not None:
+        raise RuntimeError(f"a {layout} tensor has no memory format")
+    return sparse_zeros(size, layout, dtype, device)
+
+
+def _like(
+    input: Tensor, layout: Layout | None, order: MemoryFormat | None, dtype: Any, device: Any
+) -> Tensor:
+    if layout is None or layout is input.layout:
+        return _empty_like(input, order and strides_for(input.shape, order), dtype, device)
+    return _empty_in(layout, input.shape, order, dtype or input.dtype, device or input.device)
 
 
 def declare_factories(name: str, what: str, initialise: Callable[[Tensor], Tensor]) -> None:
@@ -56,7 +79,10 @@ def declare_factories(name: str, what: str, initialise: Callable[[Tensor], Tenso
         pin_memory: bool = False,
         memory_format: MemoryFormat | None = None,
     ) -> Tensor:
-        made = _empty(size, memory_format and strides_for(size, memory_format), dtype, device)
+        if layout is None and memory_format is None:
+            made = _empty(size, None, dtype, device)
+        else:
+            made = _empty_in(layout or _layouts.strided, size, memory_format, dtype, device)
         return finish(initialise(made), layout, requires_grad, pin_memory)
 
     def like(
@@ -69,9 +95,7 @@ def declare_factories(name: str, what: str, initialise: Callable[[Tensor], Tenso
         pin_memory: bool = False,
         memory_format: MemoryFormat | None = None,
     ) -> Tensor:
-        made = _empty_like(
-            input, memory_format and strides_for(input.shape, memory_format), dtype, device
-        )
+        made = _like(input, layout, memory_format, dtype, device)
         return finish(initialise(made), layout, requires_grad, pin_memory)
 
     def new(
@@ -84,7 +108,10 @@ def declare_factories(name: str, what: str, initialise: Callable[[Tensor], Tenso
         requires_grad: bool = False,
         pin_memory: bool = False,
     ) -> Tensor:
-        made = _new_empty(input, size, None, dtype, device)
+        if layout is None or layout is input.layout:
+            made = _new_empty(input, size, None, dtype, device)
+        else:
+            made = _empty_in(layout, size, None, dtype or input.dtype, device or input.device)
         return finish(initialise(made), layout, requires_grad, pin_memory)
 
     by_size.__doc__ = f"A tensor of {what}."

@@ -41,7 +41,9 @@ def _sampled_product(rows: Tensor, columns: Tensor, first: Tensor, second: Tenso
 
 
 _sparse_product.vjp(
-    values=lambda grad, rows, columns, dense: _sampled_product(rows, columns, grad, conjugate(dense)),
+    values=lambda grad, rows, columns, dense: _sampled_product(
+        rows, columns, grad, conjugate(dense)
+    ),
     dense=lambda grad, rows, columns, values, dense_shape: _sparse_product(
         columns, rows, conjugate(values), grad, dense_shape[0]
     ),
@@ -98,7 +100,9 @@ def mm(sparse: Tensor, dense: Tensor, reduce: str | None = None) -> Tensor:
 def _extremes(values: Tensor, slots: Tensor, count: int, extreme: str) -> Tensor:
     """Like ``summed``. A slot with no values gets zero."""
     # Not zeros from the start: an equal value would have to share its gradient with them.
-    start = values.new_full((count, *values.shape[1:]), math.inf if extreme == "amin" else -math.inf)
+    start = values.new_full(
+        (count, *values.shape[1:]), math.inf if extreme == "amin" else -math.inf
+    )
     index = slots.view(-1, *[1] * (values.ndim - 1))
     found = start.scatter_reduce(0, index.expand(values.shape), values, extreme, include_self=False)
     return found.where(tally(slots, count).view(count, *index.shape[1:]) > 0, 0)
@@ -140,7 +144,9 @@ def sampled_addmm(
     first, second = (widened(each).flatten(0, -2) for each in (mat1, mat2.transpose(-2, -1)))
     total = _sampled_product(rows, columns, first, second)
     total = total if alpha == 1 else total * alpha
-    return assemble(Entries(pattern, (total.add(values, alpha=beta) if beta else total).to(input.dtype)))
+    return assemble(
+        Entries(pattern, (total.add(values, alpha=beta) if beta else total).to(input.dtype))
+    )
 
 
 @op(namespace="sparse")
@@ -185,7 +191,9 @@ def log_softmax(input: Tensor, dim: int, dtype: DType | None = None) -> Tensor:
 
 
 @op(namespace="sparse")
-def spdiags(diagonals: Tensor, offsets: Tensor, shape: Ints, layout: Layout | None = None) -> Tensor:
+def spdiags(
+    diagonals: Tensor, offsets: Tensor, shape: Ints, layout: Layout | None = None
+) -> Tensor:
     """A sparse matrix with ``diagonals[i, j]`` in column ``j`` of the diagonal ``offsets[i]``."""
     layout = layout or sparse_coo
     diagonals = diagonals.unsqueeze(0) if diagonals.ndim == 1 else diagonals
@@ -201,7 +209,9 @@ def spdiags(diagonals: Tensor, offsets: Tensor, shape: Ints, layout: Layout | No
         raise RuntimeError(f"the layout must be sparse_coo, sparse_csr or sparse_csc, not {layout}")
     rows = tp.arange(min(diagonals.size(1), shape[1]), device=offsets.device) - offsets.unsqueeze(1)
     which, columns = ((rows >= 0) & (rows < shape[0])).nonzero(as_tuple=True)
-    entries = listed(shape, [rows[which, columns], columns], diagonals[which, columns], distinct=True)
+    entries = listed(
+        shape, [rows[which, columns], columns], diagonals[which, columns], distinct=True
+    )
     return assemble(arranged(entries, layout))
 
 
@@ -211,7 +221,9 @@ def _sparse_solve(rows: Tensor, columns: Tensor, values: Tensor, right_side: Ten
 
 
 @host_kernel(_sparse_solve)
-def _solve_on_host(out: Tensor, rows: Tensor, columns: Tensor, values: Tensor, right_side: Tensor) -> None:
+def _solve_on_host(
+    out: Tensor, rows: Tensor, columns: Tensor, values: Tensor, right_side: Tensor
+) -> None:
     from scipy.sparse import csc_array
     from scipy.sparse.linalg import splu
 
@@ -226,7 +238,9 @@ def _solve_on_host(out: Tensor, rows: Tensor, columns: Tensor, values: Tensor, r
 
 
 @_sparse_solve.joint_vjp("values", "right_side")
-def _solve_gradients(grad: Tensor, rows: Tensor, columns: Tensor, values: Tensor, out: Tensor) -> Any:
+def _solve_gradients(
+    grad: Tensor, rows: Tensor, columns: Tensor, values: Tensor, out: Tensor
+) -> Any:
     pulled = _sparse_solve(columns, rows, conjugate(values), grad)
     return -_sampled_product(rows, columns, pulled, conjugate(out)), pulled
 

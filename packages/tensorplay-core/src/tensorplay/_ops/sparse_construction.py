@@ -101,7 +101,9 @@ def sparse_zeros(size: Ints, layout: Layout, dtype: DType | None, device: Device
     if layout in BLOCKED:
         raise RuntimeError(f"{layout} needs a block size, which to_sparse() takes")
     tp.empty(size, device="meta")  # checks the size
-    return assemble(arranged(no_entries(size, len(size), tp.empty(0, dtype=dtype, device=device)), layout))
+    return assemble(
+        arranged(no_entries(size, len(size), tp.empty(0, dtype=dtype, device=device)), layout)
+    )
 
 
 @op()
@@ -191,7 +193,9 @@ def sparse_compressed_tensor(
         raise RuntimeError(f"expected a compressed sparse layout, but got {layout}")
     values = _dense("values", values, dtype, device)
     starts, places = (
-        _dense("indices", each, None if hasattr(each, "dtype") else tp.int64, values.device).detach()
+        _dense(
+            "indices", each, None if hasattr(each, "dtype") else tp.int64, values.device
+        ).detach()
         for each in (compressed_indices, plain_indices)
     )
     if starts.dtype is not places.dtype or starts.dtype not in (tp.int32, tp.int64):

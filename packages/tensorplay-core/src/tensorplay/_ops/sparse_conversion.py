@@ -17,7 +17,14 @@ from tensorplay._sparse.entries import (
     no_entries,
     nonzero_entries,
 )
-from tensorplay._sparse.pattern import BLOCKED, BY_COLUMNS, BY_ROWS, COMPRESSED, Coordinates, Pattern
+from tensorplay._sparse.pattern import (
+    BLOCKED,
+    BY_COLUMNS,
+    BY_ROWS,
+    COMPRESSED,
+    Coordinates,
+    Pattern,
+)
 from tensorplay._sparse.tensor import assemble, entries_of, is_sparse, stored, values_at
 from tensorplay._types import DType, Ints, Layout
 
@@ -43,7 +50,9 @@ class ToDenseBackward(Node):
 
 
 @_method
-def to_dense(input: Tensor, dtype: DType | None = None, *, masked_grad: bool | None = None) -> Tensor:
+def to_dense(
+    input: Tensor, dtype: DType | None = None, *, masked_grad: bool | None = None
+) -> Tensor:
     """The tensor in the strided layout.
 
     With ``masked_grad=False``, positions that are not stored get a gradient too.
@@ -177,7 +186,9 @@ def values(input: Tensor) -> Tensor:
     if input.layout is sparse_coo:
         _require_coalesced(input)
     if not stored(input).pattern.distinct and input.requires_grad and tp.is_grad_enabled():
-        raise RuntimeError("values have a gradient only if each line's indices are sorted and distinct")
+        raise RuntimeError(
+            "values have a gradient only if each line's indices are sorted and distinct"
+        )
     return _shown(entries_of(input, False))
 
 
@@ -237,7 +248,9 @@ def is_sparse_csr(self: Tensor) -> bool:
     return self.layout is sparse_csr
 
 
-def _resized(input: Tensor, size: Ints, rank: int, dense: int, fill: Callable[[Entries], Entries]) -> Tensor:
+def _resized(
+    input: Tensor, size: Ints, rank: int, dense: int, fill: Callable[[Entries], Entries]
+) -> Tensor:
     _pattern(input, sparse_coo)
     if input.requires_grad:
         raise RuntimeError("cannot resize a tensor that requires grad")
@@ -278,4 +291,6 @@ def sparse_resize_(input: Tensor, size: Ints, sparse_dim: int, dense_dim: int) -
 @op(method=True)
 def resize_as_sparse_(input: Tensor, the_template: Tensor) -> Tensor:
     """``sparse_resize_`` to the shape and the sparse dims of another tensor."""
-    return sparse_resize_(input, the_template.shape, sparse_dim(the_template), dense_dim(the_template))
+    return sparse_resize_(
+        input, the_template.shape, sparse_dim(the_template), dense_dim(the_template)
+    )

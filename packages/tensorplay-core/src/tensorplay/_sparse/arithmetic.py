@@ -171,7 +171,9 @@ def _multiply(op: Op[Any], input: Operand, other: Operand) -> Tensor:
     model = dense_model(op, (input, other))
     if not is_sparse(input):
         input, other = other, input
-    entries = broadcast(entries_of(input, is_sparse(other) or input.dtype is not model.dtype), model.shape)
+    entries = broadcast(
+        entries_of(input, is_sparse(other) or input.dtype is not model.dtype), model.shape
+    )
     pattern, values = entries
     if is_sparse(other):
         pattern, values, other = _intersection(entries, broadcast(entries_of(other), model.shape))

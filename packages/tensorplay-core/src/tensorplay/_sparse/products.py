@@ -68,5 +68,7 @@ def _linear(op: Op[Any], input: Tensor, weight: Tensor, bias: Tensor | None) -> 
     elif input.ndim == 1:
         product = input.unsqueeze(0).matmul(weight.t()).squeeze(0)
     else:
-        product = input.matmul(weight.t()[(None,) * (input.ndim - 2)] if input.ndim > 2 else weight.t())
+        product = input.matmul(
+            weight.t()[(None,) * (input.ndim - 2)] if input.ndim > 2 else weight.t()
+        )
     return product if bias is None else product + bias

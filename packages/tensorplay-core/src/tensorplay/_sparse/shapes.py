@@ -96,7 +96,9 @@ def _permute(op: Op[Any], input: Tensor, dims: Ints) -> Tensor:
         turned = Compressed(layout, shape[:rank], pattern.indices, block[::-1], pattern.distinct)
         return assemble(Entries(turned, values))
     axes = pattern.axes
-    moved = listed(shape[:rank], [axes[dim] for dim in order[:rank]], values.clone(), False, pattern.distinct)
+    moved = listed(
+        shape[:rank], [axes[dim] for dim in order[:rank]], values.clone(), False, pattern.distinct
+    )
     return assemble(arranged_like(moved, pattern))
 
 
@@ -109,7 +111,9 @@ def _unsqueeze(op: Op[Any], input: Tensor, dim: int) -> Tensor:
         return assemble(Entries(pattern, values.unsqueeze(dim - rank + 1).clone()))
     axes = list(pattern.axes)
     axes.insert(dim, pattern.keys(()))
-    return assemble(listed(shape[: rank + 1], axes, values.clone(), pattern.ordered, pattern.distinct))
+    return assemble(
+        listed(shape[: rank + 1], axes, values.clone(), pattern.ordered, pattern.distinct)
+    )
 
 
 @serves("squeeze")

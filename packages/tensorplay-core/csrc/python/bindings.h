@@ -20,6 +20,8 @@ Ref<> from_nested(PyObject* module, Argv args, Py_ssize_t count);
 // dlpack.cpp
 Ref<> to_dlpack(PyObject* module, Argv args, Py_ssize_t count);
 Ref<> from_dlpack(PyObject* module, Argv args, Py_ssize_t count);
+// fortran.cpp
+Ref<> call_fortran(PyObject* module, Argv args, Py_ssize_t count);
 
 // surgery.cpp: making tensors and changing them, outside the dispatcher.
 void set_requires_grad(Tensor& tensor, bool wanted);

@@ -170,6 +170,7 @@ Ref<> create_module() {
                                     method<from_nested>("from_nested"),
                                     method<to_dlpack>("to_dlpack"),
                                     method<from_dlpack>("from_dlpack"),
+                                    method<call_fortran>("call_fortran"),
                                     method<run_backward>("run_backward"),
                                     method<disabled_override>("_disabled_torch_function_impl"),
                                     {}};

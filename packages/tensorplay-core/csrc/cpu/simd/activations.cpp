@@ -82,6 +82,17 @@ TP_KERNEL(_hardswish_backward) {
                              {});
 }
 
+TP_KERNEL(hardshrink) {
+  return map_vectors<Floats>(call, []<class V>(V x, V limit) { return abs(x) <= limit ? V{} : x; },
+                             {.round_numbers = true});
+}
+
+TP_KERNEL(_softshrink) {
+  return map_vectors<Floats>(
+      call, []<class V>(V x, V limit) { return abs(x) <= limit ? V{} : x - copysign(limit, x); },
+      {.round_numbers = true});
+}
+
 TP_KERNEL(_tanh_backward) {
   return map_elements<Floats>(call, [](auto grad, auto out) { return grad * (1 - out * out); });
 }

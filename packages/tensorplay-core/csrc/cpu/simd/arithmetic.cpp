@@ -142,6 +142,9 @@ TP_KERNEL(ceil) { return copy_if_integer(call) || map_elements<Floats>(call, TP_
 TP_KERNEL(trunc) {
   return copy_if_integer(call) || map_elements<Floats>(call, TP_LIFT(std::trunc));
 }
+TP_KERNEL(frac) {
+  return map_elements<Floats>(call, [](auto x) { return x - std::trunc(x); });
+}
 TP_KERNEL(_round) {
   return copy_if_integer(call) || map_elements<Floats>(call, TP_LIFT(std::rint));
 }

@@ -102,7 +102,13 @@ TP_DIVISION(floor_divide, floored_quotient, kQuotient)
 
 TP_KERNEL(_trunc_divide) {
   const auto of_integers = [](auto a, auto b) { return divide_integers(a, b).quotient; };
-  return try_elements<Floats>(call, [](auto a, auto b) { return std::trunc(a / b); }) ||
+  // As in PyTorch, the quotient of two narrow tensors is rounded to their dtype first.
+  const auto of_narrow = []<class T>(T a, T b) {
+    return T(std::trunc(float(T(float(a) / float(b)))));
+  };
+  const bool by_tensor = call[1].is_tensor() && call[1].view.numel > 1;
+  return (by_tensor && try_elements<Types<Half, BrainHalf>>(call, of_narrow, kQuotient)) ||
+         try_elements<Floats>(call, [](auto a, auto b) { return std::trunc(a / b); }) ||
          map_elements<Integers>(call, of_integers, kQuotient);
 }
 

@@ -7,6 +7,7 @@ from typing import Any
 
 import tensorplay as tp
 from tensorplay._C import Tensor
+from tensorplay._ops.vector_norms import vector_norm
 from tensorplay._registry import export
 from tensorplay._types import DType, MemoryFormat, Number, Operand
 
@@ -165,7 +166,7 @@ def _foreach_norm(
     self: Sequence[Tensor], ord: Number = 2, dtype: DType | None = None
 ) -> Sequence[Tensor]:
     """The vector norm of each tensor of a list."""
-    return tuple(tp.linalg.vector_norm(x, ord, dtype=dtype) for (x,) in _rows("norm", self))
+    return tuple(vector_norm(x, ord, dtype=dtype) for (x,) in _rows("norm", self))
 
 
 def _foreach_powsum(

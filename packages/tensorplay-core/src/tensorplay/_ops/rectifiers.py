@@ -84,6 +84,12 @@ def prelu(input: Tensor, weight: Tensor) -> Tensor:
 
 
 @op(pointwise())
+def _hardtanh_backward(grad: Tensor, input: Tensor, low: float, high: float) -> Tensor:
+    """``grad`` strictly between the bounds, and 0 elsewhere. A NaN bound excludes nothing."""
+    return tp.where((input <= low) | (input >= high), 0, grad)
+
+
+@op(pointwise())
 def _threshold(input: Tensor, threshold: float, value: float) -> Tensor:
     return tp.where(input <= threshold, value, input)
 
@@ -117,12 +123,6 @@ def _functional_threshold(
 @op(pointwise())
 def _hardtanh(input: Tensor, min_val: float, max_val: float) -> Tensor:
     return input.clamp(min_val, max_val)
-
-
-@op(pointwise())
-def _hardtanh_backward(grad: Tensor, input: Tensor, low: float, high: float) -> Tensor:
-    """``grad`` strictly between the bounds, and 0 elsewhere. A NaN bound excludes nothing."""
-    return tp.where((input <= low) | (input >= high), 0, grad)
 
 
 _hardtanh.vjp(
@@ -197,11 +197,19 @@ def hardswish(input: Tensor, inplace: bool = False) -> Tensor:
     return (_hardswish.inplace if inplace else _hardswish)(input)
 
 
-@op(method=True, aliases=[f"{_F}.hardshrink"])
+@op(pointwise(), method=True, aliases=[f"{_F}.hardshrink"])
 def hardshrink(input: Tensor, lambd: float = 0.5) -> Tensor:
     """``input`` where its size is above ``lambd``, and 0 elsewhere."""
-    require_floating(input)
     return tp.where(input.abs() <= lambd, 0, input)
+
+
+@op(pointwise())
+def _softshrink(input: Tensor, lambd: float) -> Tensor:
+    return input - input.clamp(-lambd, lambd)
+
+
+for _shrink in (hardshrink, _softshrink):
+    _shrink.vjp(input=lambda grad, input, lambd: tp.where(input.abs() <= lambd, 0, grad))
 
 
 @op(namespace=_F, method=True)
@@ -210,4 +218,4 @@ def softshrink(input: Tensor, lambd: float = 0.5) -> Tensor:
     require_floating(input)
     if not 0 <= lambd <= tp.finfo(input.dtype).max:
         raise RuntimeError(f"lambda must be from 0 to the largest {input.dtype}, but is {lambd}")
-    return input - input.clamp(-lambd, lambd)
+    return _softshrink(input, lambd)

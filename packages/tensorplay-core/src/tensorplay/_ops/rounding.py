@@ -46,11 +46,13 @@ def round(input: Tensor, *, decimals: int = 0) -> Tensor:
     return (_round(x * step) / step if decimals > 0 else _round(x / step) * step).to(input.dtype)
 
 
-@op(method=True, inplace=True)
+@op(pointwise(), method=True, inplace=True)
 def frac(input: Tensor) -> Tensor:
     """The fractional part of each element, with the element's sign."""
-    require_floating(input)
-    return input - trunc(input.detach())
+    return input - trunc(input)
+
+
+frac.vjp(input=lambda grad: grad)
 
 
 @op(pointwise(BOOL_RESULT), method=True, differentiable=0)

@@ -41,6 +41,7 @@ case(
     *(call(T(9), positive(9), rounding_mode=mode) for mode in ("floor", "trunc")),
     dtypes=("float32", "int64"),
 )
+case("div", call(T(40, 1, high=40), positive(40), rounding_mode="trunc"), order=0)
 case(
     "pow",
     call(positive(7), positive(7)),

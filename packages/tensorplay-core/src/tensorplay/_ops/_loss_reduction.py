@@ -13,6 +13,12 @@ from tensorplay._types import DType
 REDUCTIONS = ("none", "mean", "sum")
 
 
+def _checked(reduction: str) -> str:
+    if reduction not in REDUCTIONS:
+        raise ValueError(f"{reduction} is not a valid value for reduction")
+    return reduction
+
+
 def chosen_reduction(size_average: bool | None, reduce: bool | None, reduction: str) -> str:
     """The reduction, which the two older arguments override if either is given."""
     if size_average is not None or reduce is not None:
@@ -20,17 +26,15 @@ def chosen_reduction(size_average: bool | None, reduce: bool | None, reduction: 
         warnings.warn(
             f"size_average and reduce are deprecated; use reduction='{reduction}'", stacklevel=3
         )
-    return reduction
+    return _checked(reduction)
 
 
 def reduced(losses: Tensor, reduction: str, dtype: DType, weights: Tensor | None = None) -> Tensor:
     """Reduce, and only then round to ``dtype``. The mean divides by the sum of any ``weights``."""
-    if reduction == "sum":
+    if _checked(reduction) == "sum":
         losses = losses.sum()
     elif reduction == "mean":
         losses = losses.mean() if weights is None else widened(losses).sum() / weights.sum()
-    elif reduction != "none":
-        raise ValueError(f"{reduction} is not a valid value for reduction")
     return losses if losses.dtype is dtype else losses.to(dtype)
 
 

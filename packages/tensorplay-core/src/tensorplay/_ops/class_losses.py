@@ -193,11 +193,12 @@ def multi_margin_loss(
     reduce: bool | None = None,
     reduction: str = "mean",
 ) -> Tensor:
-    """By how much the target's score fails to lead each other class's by ``margin``, to the ``p``."""
+    """By how much the target's score fails to lead each other by ``margin``, to the power ``p``."""
     if p not in (1, 2):
         raise ValueError(f"p must be 1 or 2, but got {p}")
     if weight is not None and weight.ndim != 1:
         raise ValueError(f"weight must be one-dimensional, but has shape {tuple(weight.shape)}")
+    reduction = chosen_reduction(size_average, reduce, reduction)
     rows = _margin_rows(input, target)
     _check_classes(rows, weight)
     if target.ndim > 1 or target.numel() != len(rows):
@@ -212,7 +213,7 @@ def multi_margin_loss(
     losses = (shortfalls if p == 1 else shortfalls.square()).mean(1).view(target.shape)
     if weight is not None:
         losses = losses * weight[target]
-    return reduced(losses, chosen_reduction(size_average, reduce, reduction), input.dtype)
+    return reduced(losses, reduction, input.dtype)
 
 
 @op(namespace=_F, autocast="float32")
@@ -227,6 +228,7 @@ def multilabel_margin_loss(
 
     A row of ``target`` lists its classes, up to the first -1.
     """
+    reduction = chosen_reduction(size_average, reduce, reduction)
     rows = _margin_rows(input, target)
     if (target.shape or (1,)) != (input.shape or (1,)):
         raise RuntimeError(
@@ -247,4 +249,4 @@ def multilabel_margin_loss(
     pairs = (above * below)[:, :-1]
     gaps = (levels[:, :-1] - levels[:, 1:]).where(pairs > 0, 0)
     losses = ((gaps * pairs).sum(1) / classes).view(input.shape[:-1])
-    return reduced(losses, chosen_reduction(size_average, reduce, reduction), input.dtype)
+    return reduced(losses, reduction, input.dtype)

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import warnings
+
 import tensorplay as tp
 from tensorplay._C import Tensor
 from tensorplay._families import shaped
@@ -249,6 +251,9 @@ def embedding_bag(
     with ``include_last_offset``, where the last one ends. Entries equal to ``padding_idx`` are left
     out, and an empty bag gives zeros.
     """
+    if weight.dtype is tp.int64 and input.is_floating_point():
+        warnings.warn("the order (weight, input) is deprecated; pass the input first", stacklevel=2)
+        input, weight = weight, input
     if mode not in _MODES:
         raise ValueError(f"mode has to be one of sum, mean or max, but got {mode!r}")
     if weight.ndim != 2:

@@ -8,6 +8,7 @@ from typing import Any
 import tensorplay as tp
 from tensorplay import _C
 from tensorplay._C import Op, Tensor, UntypedStorage
+from tensorplay._determinism import mark_unset
 from tensorplay._layouts import strides_for
 from tensorplay._registry import op
 from tensorplay._types import Ints, MemoryFormat, Sizes
@@ -96,10 +97,11 @@ def resize_(input: Tensor, size: Sizes, *, memory_format: MemoryFormat | None = 
         return input
     if input.requires_grad or input._handler is not None:
         raise RuntimeError("cannot resize a tensor that requires grad or is inside a transform")
-    stride = strides_for(size, memory_format)
-    input.data = _over(input.untyped_storage(), input, input.storage_offset(), size, stride)
+    storage, stride = input.untyped_storage(), strides_for(size, memory_format)
+    held = storage.nbytes()
+    input.data = _over(storage, input, input.storage_offset(), size, stride)
     _C.advance_version(input)
-    return input
+    return mark_unset(input, -(-held // input.element_size())) if storage.nbytes() > held else input
 
 
 @op(method=True)

@@ -240,12 +240,10 @@ def kl_div(
     require_floating(target)
     logs, wanted = widened(input), widened(target)
     losses = wanted.exp() * (wanted - logs) if log_target else wanted.xlogy(wanted) - wanted * logs
-    dtype, reduction = (
-        loss_dtype(losses, input, target),
-        chosen_reduction(size_average, reduce, reduction),
-    )
-    if reduction == "batchmean":
-        losses, reduction = losses.sum() / (input.size(0) if input.ndim else 1), "none"
+    dtype = loss_dtype(losses, input, target)
+    if reduction == "batchmean" and size_average is None and reduce is None:
+        return (losses.sum() / (input.size(0) if input.ndim else 1)).to(dtype)
+    reduction = chosen_reduction(size_average, reduce, reduction)
     return reduced(losses, reduction, dtype)
 
 

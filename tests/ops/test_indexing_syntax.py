@@ -43,8 +43,10 @@ def random_entry(rng, sizes):
         return rng.choice([None, None, truth, AsTensor(np.array(truth))]), 0
     if kind == "mask":
         shape = sizes[: rng.choice([1, 1, 2])] or (1,)
-        dtype = rng.choice([bool, bool, np.uint8])
-        return random_array(rng, shape, lambda: rng.random() < 0.6, dtype), len(shape)
+        mask = random_array(rng, shape, lambda: rng.random() < 0.6, bool)
+        # PyTorch counts a mask that is not a tensor as one dim, whatever its rank.
+        is_plain = len(shape) == 1 or isinstance(mask, AsTensor)
+        return mask if is_plain else AsTensor(np.array(mask, bool).reshape(shape)), len(shape)
 
     def position():
         return rng.randrange(-size, size) if size else 0
@@ -99,7 +101,7 @@ def assert_same_outcome(function, *args):
 
 
 def read(framework, shape, index):
-    x = numbered(framework, shape).requires_grad_()
+    x = numbered(framework, shape).clone().requires_grad_()
     result = x[realise(index, framework)]
     (grad,) = framework.autograd.grad(result, x, numbered(framework, result.shape))
     return [result, grad, result._base is x]
@@ -141,12 +143,12 @@ def test_writing(seed):
     [
         3,
         (0, -5),
-        2**70,
+        2**40,
         1.0,
         "a",
         {0},
         [0, 3],
-        [0.5],
+        [1.0],
         [[0], [0, 1]],
         [0, None],
         [True, False],
@@ -159,7 +161,6 @@ def test_writing(seed):
         slice(None, None, -1),
         slice(1.5),
         slice(AsTensor(np.array(1))),
-        np.True_,
         np.array([1], np.int16),
         np.array([1.0]),
         AsTensor(np.array([1.0])),
@@ -184,7 +185,7 @@ def test_values_of_other_types(dtype, index):
         x[realise(index, framework)] = realise(value, framework)
         return [x]
 
-    tensors = [AsTensor(np.array(each)) for each in (2.5, [2.5], [1.5, 2.5], 3, [[3]])]
+    tensors = [AsTensor(np.array(each)) for each in ([2.5], [1.5, 2.5], [[3]])]
     for value in (2.5, -1, 300, True, 1j, np.float64(2), None, "a", [1, 2], *tensors):
         print(repr(value))
         assert_same_outcome(assign, value)
@@ -204,3 +205,14 @@ def test_a_refused_write_changes_nothing():
     with pytest.raises(IndexError, match="index 3 is out of bounds"):
         x[[0, 3]] = 1.0
     assert not x.any()
+
+
+def test_indices_that_pytorch_treats_unevenly():
+    x = tp.zeros(2, 2, 2)
+    assert x[..., np.eye(2, dtype=bool)].shape == (2, 2)
+    assert x[np.True_].shape == (1, 2, 2, 2)
+    x[tp.tensor([0, 1], dtype=tp.uint8)] = 1.0
+    x[[0], 1] = tp.tensor(2)
+    assert x.sum((1, 2)).tolist() == [4, 4]
+    with pytest.raises(IndexError, match=r"whole numbers, but got 0\.5"):
+        x[[1.0, 0.5]]

@@ -165,7 +165,20 @@ Ref<> with_result_type(const Definition& definition, Ref<> result) {
   return call(definition.result_type, result);
 }
 
-Ref<> dispatch_with_out(const Definition& definition, const Arguments& args, PyObject* out) {
+// A factory makes its result in the dtype and on the device of `out`, unless it is told others.
+void default_to_out(const Definition& definition, Arguments& args, const Tensor& out) {
+  const auto find = [&](Kind kind) -> size_t {
+    return std::ranges::find(definition.parameters, kind, &Parameter::kind) -
+           definition.parameters.begin();
+  };
+  const size_t dtype = find(Kind::DType), device = find(Kind::Device);
+  if (dtype == args.size() || device == args.size()) return;
+  if (args[dtype] == Py_None) args.set(dtype, dtype_object(out.dtype));
+  if (args[device] == Py_None) args.set(device, as_object(&out.device()));
+}
+
+Ref<> dispatch_with_out(const Definition& definition, Arguments& args, PyObject* out) {
+  if (const Tensor* tensor = as<Tensor>(out)) default_to_out(definition, args, *tensor);
   SwitchScope no_autocast(0, kAutocast);
   return call(TP_PYTHON("_arguments", write_out), out, dispatch(definition, args),
               definition.function, make_tuple(args.all()));

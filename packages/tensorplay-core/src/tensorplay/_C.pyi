@@ -119,6 +119,7 @@ class Op(Generic[_Result]):
     parameters: tuple[str, ...]
     mutates: tuple[str, ...]
     autocast: str | None
+    strict_out: bool
     decomposition: Any
     prepares: Op[Any] | None
     functional: Op[_Result]

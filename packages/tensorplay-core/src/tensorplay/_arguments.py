@@ -13,6 +13,7 @@ from tensorplay._C import Op, Tensor
 from tensorplay._registry import KINDS
 
 NUMBER_TYPES: tuple[Any, ...] = (bool, int, float, complex)
+_SAME_MEMORY, _PARTIAL_OVERLAP = 1, 2  # mirror Overlap in csrc/engine/tensor.h
 _EXPECTED = {
     "Operand": "a Tensor or a number",
     "Tensors": "a tuple of Tensors",
@@ -111,7 +112,9 @@ def _check_out(target: Any, value: Tensor, op: Op[Any], args: tuple[Any, ...]) -
             "functions with out=... arguments don't support automatic differentiation, "
             "but one of the arguments requires grad"
         )
-    if not _dtypes.can_cast(value.dtype, target.dtype):
+    if not _dtypes.can_cast(value.dtype, target.dtype) or (
+        op.strict_out and value.dtype is not target.dtype
+    ):
         raise RuntimeError(
             f"result type {value.dtype} can't be cast to the desired output type {target.dtype}"
         )
@@ -119,7 +122,14 @@ def _check_out(target: Any, value: Tensor, op: Op[Any], args: tuple[Any, ...]) -
     tensors = [item for item in inputs if isinstance(item, Tensor)]
     if tensors and target.device is not value.device:
         raise RuntimeError(f"the result is on {value.device}, but 'out' is on {target.device}")
-    if any(_C.memory_overlap(target, tensor) == 2 for tensor in tensors):
+    layout = zip(target.shape, target.stride(), strict=True)
+    if op.strict_out and target.numel() and any(size > 1 and not step for size, step in layout):
+        raise RuntimeError(
+            "unsupported operation: more than one element of 'out' refers to a single memory "
+            f"location (shape {tuple(target.shape)}, strides {target.stride()})"
+        )
+    refused = (_SAME_MEMORY, _PARTIAL_OVERLAP) if op.strict_out else (_PARTIAL_OVERLAP,)
+    if any(_C.memory_overlap(target, tensor) in refused for tensor in tensors):
         raise RuntimeError(
             "unsupported operation: some elements of an input and of 'out' refer to a single "
             "memory location; clone() the input first"

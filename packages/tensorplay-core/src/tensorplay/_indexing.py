@@ -33,6 +33,16 @@ def _checked_index(entry: Tensor) -> Tensor:
     return entry
 
 
+def _from_data(entry: Any) -> Tensor:
+    made = tp.tensor(entry, device="cpu")
+    if _is_mask(made) or made.is_complex():
+        return made
+    positions = made.long()
+    if made.is_floating_point() and not (positions == made).all():
+        raise IndexError(f"indices must be whole numbers, but got {made[positions != made][0]}")
+    return positions
+
+
 def _normalise(entry: Any) -> Any:
     """An int, a slice of ints, None, Ellipsis or a tensor."""
     if entry is None or entry is Ellipsis:
@@ -45,23 +55,17 @@ def _normalise(entry: Any) -> Any:
         or is_numpy(entry, "ndarray")
         or is_numpy(entry, "bool_")
     ):
-        made = tp.tensor(entry, device="cpu")
-        is_index = made.dtype is not tp.bool and (not made.numel() or not made.is_floating_point())
-        entry = (
-            made.long()
-            if is_index and not made.is_complex() and made.dtype is not tp.uint8
-            else made
-        )
+        entry = _from_data(entry)
     if not isinstance(entry, Tensor):
         if not hasattr(entry, "__index__"):
-            raise IndexError(
+            raise (TypeError if isinstance(entry, str) else IndexError)(
                 "only integers, slices, Ellipsis, None and integer or boolean tensors "
                 f"are valid indices (got {type(entry).__name__})"
             )
         return int(operator.index(entry))
-    _checked_index(entry)
-    is_number = not entry.ndim and not _is_mask(entry) and entry._handler is None and entry.is_cpu
-    return entry.item() if is_number else entry
+    is_integer = not (_is_mask(entry) or entry.is_floating_point() or entry.is_complex())
+    is_number = not entry.ndim and is_integer and entry._handler is None and entry.is_cpu
+    return entry.item() if is_number else _checked_index(entry)
 
 
 def _entries(index: Any) -> list[Any]:
@@ -158,10 +162,15 @@ def write(tensor: Tensor, index: Any, value: Any) -> None:
     if not advanced:
         return assign(view, value)
     (dim, first), *others = advanced.items()
-    if not others and _is_mask(first) and isinstance(value, int | float | complex):
+    is_single = isinstance(value, int | float | complex) or (
+        isinstance(value, Tensor) and value.numel() == 1
+    )
+    if not others and _is_mask(first) and is_single:
         _check_mask(first, view, dim)
-        trailing = (1,) * (view.ndim - dim - first.ndim)
-        view.masked_fill_(first.to(view.device, tp.bool).view(*first.shape, *trailing), value)
+        mask = first.to(view.device, tp.bool).view(
+            *first.shape, *(1,) * (view.ndim - dim - first.ndim)
+        )
+        view.masked_fill_(mask, value.reshape(()) if isinstance(value, Tensor) else value)
         return None
     _index_put.inplace(*put_arguments(select(view, advanced), value, "assign"))
     return None

@@ -49,6 +49,7 @@ def op(
     mutates: Sequence[str] = (),
     prepares: Op[Any] | None = None,
     autocast: str | None = None,
+    strict_out: bool = False,
     name: str | None = None,
 ) -> Callable[[Callable[..., Result]], Op[Result]]:
     """Declare an op. Its annotations, from ``tensorplay._types``, say how arguments are checked.
@@ -68,8 +69,9 @@ def op(
         differentiable: How many of a primitive's leading outputs have gradients.
         mutates: The parameters that a primitive with no result writes to.
         prepares: The body only returns the arguments for this op, so the in-place form is that
-            op's, and copies nothing.
+            op's, and copies nothing. An ``update`` may be given a view of the input in any shape.
         autocast: "lower", "float32" or "promote"; see ``amp/_policies.py``.
+        strict_out: ``out=`` must have the result's dtype, and memory of its own.
         name: For when the function's own name is taken in its module.
     """
 
@@ -91,7 +93,7 @@ def op(
             __module__=function.__module__, name=called if family else path, family=family,
             parameters=tuple(parameter[0] for parameter in parameters), mutates=tuple(mutates),
             decomposition=body if family else None, autocast=autocast, functional=made,
-            prepares=prepares,
+            prepares=prepares, strict_out=strict_out,
         )  # fmt: skip
         made.inplace = _form(made, _IN_PLACE, called + "_")
         ops.append(made)

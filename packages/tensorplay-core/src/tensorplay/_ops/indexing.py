@@ -67,7 +67,7 @@ def _index_vector(index: Tensor) -> Tensor:
     return as_index(index if index.ndim else index.view(1))
 
 
-@op(method=True)
+@op(method=True, strict_out=True)
 def index_select(input: Tensor, dim: int, index: Tensor) -> Tensor:
     """The slices along a dim at the positions in a vector."""
     dim = wrap_dim(dim, input.shape)
@@ -136,7 +136,12 @@ def as_value(value: Operand, like: Tensor) -> Tensor:
         )
     if value.is_complex() and not like.is_complex():
         raise RuntimeError(f"a {value.dtype} value cannot be converted to {like.dtype}")
-    return value.to(like.device, like.dtype)
+    if value.is_floating_point() and not (like.is_floating_point() or like.is_complex()):
+        # As a number, so that one which does not fit is refused.
+        return (
+            as_value(value.item(), like) if value.is_cpu and not value._handler else value.to(like)
+        )
+    return value.to(like)
 
 
 @op(method=True, inplace=True, prepares=_index_put)
@@ -183,7 +188,7 @@ def unravel_index(indices: Tensor, shape: Ints) -> Tensors:
     return _unravel(indices.long(), (1, *shape))[1:]
 
 
-@op(method=True)
+@op(method=True, strict_out=True)
 def take(input: Tensor, index: Tensor) -> Tensor:
     """The elements at positions that count in row-major order."""
     return _index(*_flat_positions(input, index), 0, True)
@@ -255,7 +260,7 @@ def _sparse_gradient(grad: Tensor, input_shape: Ints, dim: int, index: Tensor) -
 _gather_sparsely.vjp(input=_sparse_gradient)
 
 
-@op(method=True)
+@op(method=True, strict_out=True)
 def gather(input: Tensor, dim: int, index: Tensor, *, sparse_grad: bool = False) -> Tensor:
     """For each position of ``index``, the element of ``input`` there, moved along ``dim`` to it."""
     dim = wrap_dim(dim, input.shape)

@@ -131,7 +131,7 @@ def _checked_total(total: int, output_size: int | None) -> int:
 
 @op(method=True)
 def repeat_interleave(
-    input: Tensor,
+    input: Tensor | None = None,
     repeats: Operand | None = None,
     dim: int | None = None,
     *,
@@ -141,10 +141,11 @@ def repeat_interleave(
 
     With no ``repeats``, the input holds the counts, and its positions are what is repeated.
     """
-    if repeats is None:
-        if dim is not None:
-            raise TypeError("missing required argument 'repeats'")
-        return _owners(input, output_size)
+    if input is None or repeats is None:
+        counts = repeats if input is None else input
+        if dim is not None or not isinstance(counts, Tensor):
+            raise TypeError("expected an input and repeats, or a tensor of repeats alone")
+        return _owners(counts, output_size)
     if dim is None:
         input, dim = input.reshape(-1), 0
     size, dim = input.size(dim), wrap_dim(dim, input.shape)

@@ -46,7 +46,7 @@ def masked_fill_(input: Tensor, mask: Tensor, value: Operand) -> Tensor:
     return _masked_fill.inplace(input, mask, value)
 
 
-@op(method=True)
+@op(method=True, strict_out=True)
 def masked_select(input: Tensor, mask: Tensor) -> Tensor:
     """The elements where the mask holds, as a vector. The two broadcast."""
     input, mask = tp.broadcast_tensors(input, _checked_mask(mask))

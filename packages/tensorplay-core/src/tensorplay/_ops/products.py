@@ -148,13 +148,26 @@ def baddbmm(
     return scaled_sum(input, bmm(batch1, batch2), beta, alpha)
 
 
-@op(method=True, inplace=True, autocast="lower")
+@op(method=True, autocast="lower")
 def addbmm(
     input: Tensor, batch1: Tensor, batch2: Tensor, *, beta: Number = 1, alpha: Number = 1
 ) -> Tensor:
     """``beta * input + alpha * bmm(batch1, batch2).sum(0)``."""
     require_ranks((batch1, 3), (batch2, 3))
     return scaled_sum(input, _contract(batch1, batch2, (0, 2), (0, 1)), beta, alpha)
+
+
+@op(namespace=None, method=True)
+def addbmm_(
+    input: Tensor, batch1: Tensor, batch2: Tensor, *, beta: Number = 1, alpha: Number = 1
+) -> Tensor:
+    """``addbmm`` in place. Unlike the other in-place ops, it resizes an input that broadcasts."""
+    require_ranks((batch1, 3), (batch2, 3))
+    shape = batch1.size(1), batch2.size(2)
+    if input.shape == shape:
+        return addbmm.inplace(input, batch1, batch2, beta=beta, alpha=alpha)
+    result = addbmm(input, batch1, batch2, beta=beta, alpha=alpha)
+    return input.resize_(shape).copy_(result)
 
 
 @op(method=True, autocast="lower")

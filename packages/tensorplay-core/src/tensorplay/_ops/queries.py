@@ -107,7 +107,7 @@ def dim_order(self: Tensor, *, ambiguity_check: bool | list[MemoryFormat] = Fals
             raise RuntimeError(
                 f"shape {tuple(shape)} with strides {strides} has no unique dim order"
             )
-    if self._is_contiguous:
+    if self._is_contiguous and not (len(shape) in (4, 5) and strides[1] < strides[2]):
         return tuple(range(len(shape)))
     if is_channels_last(self):
         return (0, *range(2, len(shape)), 1)

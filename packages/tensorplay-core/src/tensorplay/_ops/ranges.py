@@ -43,7 +43,9 @@ def arange(
     start, end = (0, start) if end is None else (start or 0, end)
     _check_range(start, end, step)
     whole = all(isinstance(each, int) for each in (start, end, step))
-    if dtype is tp.int64 and not whole and int(step):
+    if dtype is tp.int64 and not whole:
+        if not int(step):
+            raise ValueError(f"the step must be nonzero, but {step} is 0 as {dtype}")
         start, end, step, whole = int(start), int(end), int(step), True
     count = -((start - end) // step) if whole else math.ceil(min((end - start) / step, 2.0**63))
     made = _empty((count,), None, dtype or (tp.int64 if whole else None), device)

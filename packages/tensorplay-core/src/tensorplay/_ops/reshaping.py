@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import operator
 from typing import Any
 
 from tensorplay import _C
@@ -12,7 +13,7 @@ from tensorplay._ops._common import tensor_list, wrap_dim
 from tensorplay._ops.views import _restride, _view, _view_dtype, transpose, view_as_real
 from tensorplay._registry import export, op, tensor_property
 from tensorplay._size import Size
-from tensorplay._types import DType, Ints, Sizes
+from tensorplay._types import DType, Ints, Operand, Sizes
 
 
 @op(namespace=None, method=True)
@@ -131,8 +132,13 @@ export("Tensor", "imag", _part(imag))
 
 
 @op(method=True)
-def narrow(input: Tensor, dim: int, start: int, length: int) -> Tensor:
+def narrow(input: Tensor, dim: int, start: Operand, length: int) -> Tensor:
     """A view of ``length`` positions along a dim."""
+    if isinstance(start, Tensor) and (start.ndim or start.is_floating_point()):
+        raise RuntimeError(
+            f"start must be a 0-dim integer, not {start.dtype} of shape {tuple(start.shape)}"
+        )
+    start = operator.index(start)
     if not input.ndim:
         raise RuntimeError("cannot be applied to a 0-dim tensor")
     size = input.size(dim)

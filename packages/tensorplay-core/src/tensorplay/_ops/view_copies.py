@@ -37,7 +37,10 @@ def expand_copy(input: Tensor, size: Sizes) -> Tensor:
 @op(method=True)
 def narrow_copy(input: Tensor, dim: int, start: int, length: int) -> Tensor:
     """``narrow``, in new memory."""
-    return _own(input.narrow(dim, start, length))
+    try:
+        return _own(input.narrow(dim, start, length))
+    except IndexError as error:  # PyTorch's two forms differ in the type
+        raise RuntimeError(str(error).removeprefix("narrow(): ")) from None
 
 
 @op()

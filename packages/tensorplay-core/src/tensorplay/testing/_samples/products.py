@@ -14,8 +14,16 @@ case("outer", call(T(3), T(4)), dtypes=SOME)
 case("inner", call(T(2, 4), T(3, 2, 4)), call(T(), T(3)), dtypes=SOME)
 case("kron", call(T(2, 3), T(2, 1, 2)), call(T(), T(2)), dtypes=SOME)
 case("addmv", call(T(3), T(3, 4), T(4), beta=2, alpha=3), dtypes=SOME)
-case("addr", call(T(4), T(3), T(4), beta=2, alpha=3), call(T(3, 4), T(3), T(4), beta=0), dtypes=SOME)
+case(
+    "addr", call(T(4), T(3), T(4), beta=2, alpha=3), call(T(3, 4), T(3), T(4), beta=0), dtypes=SOME
+)
 case("addbmm", call(T(3, 2), T(2, 3, 4), T(2, 4, 2), alpha=2), dtypes=SOME)
+case(
+    "Tensor.addbmm_",
+    call(T(3, 2), T(2, 3, 4), T(2, 4, 2), beta=2),
+    run=lambda fw, x, *batches, beta: x.clone().addbmm_(*batches, beta=beta),
+    dtypes=SOME,
+)
 case("chain_matmul", call(T(2, 3), T(3, 4), T(4, 2)), call(T(2, 3)), dtypes=FULL)
 case(
     "tensordot",
@@ -59,6 +67,12 @@ case(
     run=lambda fw, *args: fw.empty_permuted(*args).stride(),
     dtypes=ONCE,
 )
-case("asarray", call([[1, 2.5]]), call(np.arange(3), copy=True), call(T(2), dtype=tp.int8), dtypes=ONCE)
+case(
+    "asarray",
+    call([[1, 2.5]]),
+    call(np.arange(3), copy=True),
+    call(T(2), dtype=tp.int8),
+    dtypes=ONCE,
+)
 case("frombuffer", call(bytearray(range(9)), dtype=tp.int16, offset=2, count=3), dtypes=ONCE)
 case("Tensor.new", call(T(1), [[1, 2]]), call(T(1)), call(T(1), T(2)), call(T(1), 0, 2), order=0)

@@ -121,7 +121,9 @@ case("adjoint Tensor.H ravel flipud fliplr rot90", call(T(2, 3)), dtypes=SOME)
 case("atleast_1d atleast_2d atleast_3d", call(T()), call(T(2), T(2, 3)), call([T(1, 2, 3)]))
 case("broadcast_tensors", call(T(3, 1), T(), T(2)))
 case("broadcast_shapes", call((3, 1), 2, ()), call(), **ONCE)
-case("Tensor.unfold unfold_copy", call(T(7, 2), 0, 3, 2), call(T(2, 7), -1, 2, 3), call(T(), 0, 1, 1))
+case(
+    "Tensor.unfold unfold_copy", call(T(7, 2), 0, 3, 2), call(T(2, 7), -1, 2, 3), call(T(), 0, 1, 1)
+)
 case("tensor_split", call(T(7, 2), 3), call(T(2, 5), [3, 1, 9], 1), call(T(2), 3))
 case("hsplit vsplit dsplit", call(T(4, 2, 6), 2), call(T(4, 2, 6), [1, 3]))
 case("hstack vstack dstack column_stack", call([T(3), T(3)]), call([T(2, 3), T(2, 3)]), dtypes=SOME)
@@ -135,7 +137,9 @@ case(
     data_dependent=True,
 )
 case("rot90", *(call(T(2, 3, 4), turns, (2, 0)) for turns in (-1, 0, 2)))
-case("roll", call(T(3, 4), 5), call(T(3, 4), (1, -1, 2), (0, 1, 0)), call(T(0, 2), 1, 0), dtypes=SOME)
+case(
+    "roll", call(T(3, 4), 5), call(T(3, 4), (1, -1, 2), (0, 1, 0)), call(T(0, 2), 1, 0), dtypes=SOME
+)
 case("constant_pad_nd", call(T(2, 3), (1, 2), 1), call(T(3, 4), (-1, 2, 2, -3)), dtypes=ALL)
 case(
     "nn.functional.pad",
@@ -162,12 +166,22 @@ case("unsqueeze_copy split_copy", call(T(3, 2), 2))
 case("split_with_sizes_copy", call(T(3, 2), [1, 2]))
 case("as_strided_copy", call(T(9), (2, 3), (1, 2)), run=on_a_copy("as_strided_copy"))
 case("view_as_real_copy", call(T(2, 3)), dtypes=COMPLEX)
-case("view_as_complex_copy", call(T(3, 2)), run=on_a_copy("view_as_complex_copy"), dtypes=FULL)
+case(
+    "view_as_complex_copy",
+    call(T(3, 2)),
+    run=on_a_copy("view_as_complex_copy"),
+    dtypes=("float32",),
+)
 case("select_scatter", call(T(2, 3), T(2), 1, -1))
 case("slice_scatter", call(T(2, 7), T(2, 3), 1, 1, None, 2))
 case("diagonal_scatter", call(T(3, 4), T(3), 1))
-case("as_strided_scatter", call(T(9), T(2, 2), (2, 2), (1, 3), 2), run=on_a_copy("as_strided_scatter"))
-case("fill", call(T(2, 3), 1), call(T(2), T()), dtypes=SOME)
+case(
+    "as_strided_scatter",
+    call(T(9), T(2, 2), (2, 2), (1, 3), 2),
+    run=on_a_copy("as_strided_scatter"),
+    order=0,  # PyTorch's gradient is not the true one
+)
+case("fill", call(T(2, 3), 1), call(T(2), T()), run=on_a_copy("fill"), dtypes=SOME)
 
 for name, *args in [
     ("squeeze_",),

@@ -197,13 +197,15 @@ def _choosing(func: Any, condition: Any, input: Any, other: Any) -> Any:
 
 
 _ASSIGNMENTS = [
-    f"__i{name}__" for name in "add sub mul truediv floordiv mod pow and or xor lshift rshift".split()
+    f"__i{name}__"
+    for name in "add sub mul truediv floordiv mod pow and or xor lshift rshift".split()
 ]
 _RULES: dict[str, Callable[..., Any]] = {
     name: rule
     for rule, names in {
         # Pointwise primitives need no listing; these are the composites.
-        _elementwise: "COMPOSITES",
+        _elementwise: "clamp conj_physical deg2rad div fmax fmin frac nan_to_num positive "
+        "rad2deg round sinc square",
         _rearranging: "__getitem__ select transpose t permute split chunk unbind narrow slice "
         "expand view reshape flatten squeeze unsqueeze unfold cat stack flip",
         _converting: "clone contiguous detach to float double half bfloat16 int long bool cpu",

@@ -1,0 +1,88 @@
+"""MaskedTensor, beside PyTorch's."""
+
+import copy
+import pickle
+
+import pytest
+import torch
+from oracle import assert_same
+
+import tensorplay as tp
+
+pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
+DATA = [[1.0, -2, 4], [3, 0, 5], [2, 6, 7]]
+MASK = [[True, False, True], [False, False, False], [True, True, True]]
+
+
+def sample(framework, requires_grad=False):
+    return framework.masked.masked_tensor(
+        framework.tensor(DATA), framework.tensor(MASK), requires_grad
+    )
+
+
+def parts(masked):
+    return masked.to_tensor(0).detach(), masked.get_mask()
+
+
+@pytest.mark.parametrize(
+    "compute",
+    [
+        lambda fw, x: (x * x + 1) / 2 - fw.ones(3, 3),
+        lambda fw, x: x.log().square().clamp(0, 2),
+        lambda fw, x: x > 1,
+        lambda fw, x: x.clone().mul_(3),
+        lambda fw, x: x.sum(),
+        lambda fw, x: x.mean(0),
+        lambda fw, x: x.amax(1, keepdim=True),
+        lambda fw, x: x.prod(1),
+        lambda fw, x: x.var(1),
+        lambda fw, x: (x > 0).all(),
+        lambda fw, x: x.softmax(1),
+        lambda fw, x: x.t()[1:],
+        lambda fw, x: fw.cat([x, x * 2], 1),
+        lambda fw, x: x.split(2)[1],
+        lambda fw, x: x.double(),
+        lambda fw, x: fw.where(fw.eye(3) > 0, x, x.t()),
+    ],
+)
+def test_values_and_masks_match_pytorch(compute):
+    ours, theirs = (parts(compute(framework, sample(framework))) for framework in (tp, torch))
+    assert_same(ours, theirs)
+
+
+def test_no_nan_flows_back_through_what_is_left_out():
+    leaf = sample(tp, requires_grad=True)
+    leaf.sqrt().sum().backward()
+    expected = (0.5 / tp.tensor(DATA).sqrt()).masked_fill(~tp.tensor(MASK), 0)
+    assert_same([leaf.grad.get_data(), leaf.grad.get_mask()], [expected, tp.tensor(MASK)])
+    leaf.grad = None
+    assert leaf.grad is None
+
+    source = tp.tensor(DATA, requires_grad=True)
+    total = tp.masked.as_masked_tensor(source, tp.tensor(MASK)).sqrt().sum()
+    assert_same(tp.autograd.grad(total, source)[0], expected)
+
+
+def test_masked_functions_use_its_mask():
+    assert tp.masked.sum(sample(tp), 1).tolist() == [5, 0, 15]
+
+
+def test_copies_keep_the_mask():
+    for made in (copy.deepcopy(sample(tp)), pickle.loads(pickle.dumps(sample(tp)))):
+        assert_same(parts(made), parts(sample(tp)))
+
+
+def test_printing_hides_what_is_left_out():
+    assert repr(sample(tp)[0]) == "MaskedTensor([1.0000, --, 4.0000])"
+
+
+def test_what_would_lose_the_mask_is_refused():
+    masked = sample(tp)
+    with pytest.raises(ValueError, match="masks of the operands"):
+        masked + masked.t()
+    with pytest.raises(TypeError, match="no implementation"):
+        masked.sort()
+    with pytest.raises(TypeError, match="plain tensor"):
+        tp.ones(3, 3).add_(masked)
+    with pytest.raises(ValueError, match="the mask has"):
+        tp.masked.masked_tensor(tp.ones(3), tp.tensor(MASK))

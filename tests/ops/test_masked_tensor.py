@@ -50,6 +50,17 @@ def test_values_and_masks_match_pytorch(compute):
     assert_same(ours, theirs)
 
 
+def test_every_elementwise_op_of_pytorch_keeps_the_mask():
+    module = torch.masked.maskedtensor
+    extra = {"clamp": (0, 1), "clip": (0, 1), "pow": (2,)}
+    for name in module.unary.UNARY_NAMES + module.binary.BINARY_NAMES:
+        masked = sample(tp).long() if "bitwise" in name else sample(tp)
+        rest = extra.get(name, (tp.full_like(masked, 2),) * (name in module.binary.BINARY_NAMES))
+        plain = getattr(tp, name)(masked.get_data(), *rest)
+        result = getattr(tp, name)(masked, *rest)
+        assert_same([result.get_data(), result.get_mask()], [plain, tp.tensor(MASK)])
+
+
 def test_no_nan_flows_back_through_what_is_left_out():
     leaf = sample(tp, requires_grad=True)
     leaf.sqrt().sum().backward()
@@ -82,6 +93,8 @@ def test_what_would_lose_the_mask_is_refused():
         masked + masked.t()
     with pytest.raises(TypeError, match="no implementation"):
         masked.sort()
+    with pytest.raises(RuntimeError, match="to_tensor"):
+        masked.tolist()
     with pytest.raises(TypeError, match="plain tensor"):
         tp.ones(3, 3).add_(masked)
     with pytest.raises(ValueError, match="the mask has"):

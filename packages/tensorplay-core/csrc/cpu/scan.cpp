@@ -48,6 +48,23 @@ struct LogSumExp {
   }
 };
 
+// The angle follows the greater term, and so is not always the principal one.
+template <class Part>
+struct LogSumExp<std::complex<Part>> {
+  using State = std::complex<double>;
+  static State start() { return -INFINITY; }
+  static std::complex<Part> step(State& total, std::complex<Part> value, i64) {
+    State lesser(value);
+    if (!(lesser.real() < total.real())) std::swap(lesser, total);
+    if (lesser.real() == INFINITY) {
+      total = std::log(std::exp(total) + std::exp(lesser));
+    } else if (lesser.real() != -INFINITY) {
+      total += std::log(1.0 + std::exp(lesser - total));
+    }
+    return std::complex<Part>(total);
+  }
+};
+
 // The last of equals wins, and so does each NaN.
 template <class T, bool kLargest>
 struct Extreme {
@@ -204,7 +221,9 @@ TP_KERNEL(_cumprod) {
   return scan<Product, float, double, i64, std::complex<float>, std::complex<double>>(call);
 }
 
-TP_KERNEL(_logcumsumexp) { return scan<LogSumExp, float, double>(call); }
+TP_KERNEL(_logcumsumexp) {
+  return scan<LogSumExp, float, double, std::complex<float>, std::complex<double>>(call);
+}
 
 TP_KERNEL(_cummax) { return scan<Maximum, float, double, i64, uint64_t>(call, true); }
 

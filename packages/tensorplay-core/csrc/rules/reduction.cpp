@@ -54,7 +54,9 @@ void reduction_rule(Plan& plan) {
   if (flags & kNeedsInexact && !is_inexact(plan.compute)) {
     fail(ErrorKind::Runtime, "the dtype must be floating point or complex, but got ", plan.compute);
   }
-  const DType dtype = flags & kBoolResult    ? DType::Bool
+  // PyTorch keeps uint8, which was its mask type before bool.
+  const DType truth = input.dtype == DType::UInt8 ? DType::UInt8 : DType::Bool;
+  const DType dtype = flags & kBoolResult    ? truth
                       : flags & kIndexResult ? DType::Int64
                                              : plan.compute;
   if (plan.args.at(2) != Py_True) plan.dropped_dims = mask;

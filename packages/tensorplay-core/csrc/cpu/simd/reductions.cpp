@@ -372,6 +372,10 @@ bool measure(const Call& call, Finish finish) {
 template <bool kAny>
 struct Truth : Fold<Extreme<kAny>, uint8_t> {
   using Input = bool;
+
+  static void start(Tally& tally, i64 outputs) {
+    std::fill_n(array_in<uint8_t>(tally.results), outputs, !kAny);
+  }
 };
 
 template <bool kAny>

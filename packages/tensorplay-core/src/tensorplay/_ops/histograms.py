@@ -59,6 +59,9 @@ def histc(input: Tensor, bins: int = 100, min: Number = 0, max: Number = 0) -> T
     low, high = _checked_range(
         *(_extent(values) if min == max and len(values) else (min, max)), bins, 1
     )
+    if -tp.finfo(input.dtype).max <= low and high <= tp.finfo(input.dtype).max:
+        # A value that was rounded from one of the ends must still be inside.
+        low, high = tp.tensor([low, high], dtype=input.dtype, device="cpu").tolist()
     if low == high:
         raise RuntimeError(f"the range at {low} is too narrow to divide into bins")
     if bins * (high - low) > tp.finfo(values.dtype).max:

@@ -11,6 +11,7 @@ from tensorplay._C import Tensor
 from tensorplay._dtypes import finfo, float32, float64, is_inexact
 from tensorplay._families import reduction
 from tensorplay._ops._common import conjugate, widened, with_size, wrap_dims
+from tensorplay._ops.indexing import _gather
 from tensorplay._registry import op
 from tensorplay._types import DType, Ints, Number, Sizes
 
@@ -194,7 +195,7 @@ def _extreme(input: Tensor, dim: Any, keepdim: bool, other: Tensor | None, great
         return (amax if greatest else amin)(input, dim, keepdim)
     comparable = input.byte() if input.dtype is tp.bool else input
     indices = (argmax if greatest else argmin)(comparable, dim, True)
-    values = input.gather(dim, indices)
+    values = _gather(input, dim % input.ndim, indices) if input.ndim else input.clone()
     return (values, indices) if keepdim else (values.squeeze(dim), indices.squeeze(dim))
 
 

@@ -97,17 +97,10 @@ def _logcumsumexp_gradient(grad: Tensor, input: Tensor, out: Tensor, dim: int) -
 _logcumsumexp.vjp(input=_logcumsumexp_gradient)
 
 
-def _complex_logcumsumexp(input: Tensor, dim: int) -> Tensor:
-    # Measured against the running peak, no exponential overflows.
-    peak = _cummax(input.real.detach(), dim)[0]
-    steps = _ratio(shifted(peak, dim, -math.inf), peak).to(input.dtype)
-    return _linear_scan(_ratio(input, peak), steps, dim, True).log() + peak
-
-
 @op(method=True)
 def logcumsumexp(input: Tensor, dim: int) -> Tensor:
     """The logarithm of the running sum of exponentials along a dim, without overflow."""
-    return along(input, dim, _complex_logcumsumexp if input.is_complex() else _logcumsumexp)
+    return along(input, dim, _logcumsumexp)
 
 
 _with_indices = shaped(lambda input, dim: [input, (input.shape, tp.int64)])

@@ -173,6 +173,8 @@ def cov(
     aweights: Tensor | None = None,
 ) -> Tensor:
     """The covariance of the rows. ``fweights`` repeat the columns, and ``aweights`` weigh them."""
+    if aweights is not None and aweights.is_floating_point() and input.dtype is not tp.bool:
+        input = input.to(tp.promote_types(input.dtype, aweights.dtype))
     matrix = _covariance(input, correction, fweights, aweights).squeeze()
     return matrix.to(input.dtype) if input.is_floating_point() else matrix
 

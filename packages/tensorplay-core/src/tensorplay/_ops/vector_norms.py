@@ -136,7 +136,7 @@ def norm(self: Tensor, *args: Any, **kwargs: Any) -> Tensor:
     if not args or not isinstance(args[0], list | tuple):
         return _norm(self, *args, **kwargs)
     if len(args) == 1:
-        return _norm(self, dim=args[0], **kwargs)
+        return _norm(self, kwargs.pop("p", 2), args[0], **kwargs)
     return _norm(self, args[1], args[0], *args[2:], **kwargs)
 
 

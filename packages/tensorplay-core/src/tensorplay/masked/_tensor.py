@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NoReturn
 
 import tensorplay as tp
 from tensorplay import _registry, _state
@@ -75,6 +75,12 @@ class MaskedTensor(Tensor):
         seed = gradient.to_tensor(0) if isinstance(gradient, MaskedTensor) else gradient
         _guarded(self, self._mask).backward(seed, *args, **kwargs)
 
+    def tolist(self, *args: Any, **kwargs: Any) -> NoReturn:
+        """Refused, as the mask would be lost."""
+        raise RuntimeError("a MaskedTensor has gaps; call to_tensor() or get_data() first")
+
+    numpy = tolist
+
     def __repr__(self) -> str:
         shown = _shown(self.get_data().detach(), self._mask, len("MaskedTensor("))
         return f"MaskedTensor({shown})"
@@ -136,7 +142,10 @@ def _elementwise(func: Any, *args: Any, **kwargs: Any) -> Any:
         raise ValueError("the masks of the operands must be equal")
     keywords = {name: _guarded(value, mask) for name, value in kwargs.items()}
     rest = [_guarded(value, mask) for value in args[1:]]
-    changes_first = func.__name__ in (f"{func.functional.__name__}_", *_ASSIGNMENTS)
+    name = func.__name__
+    changes_first = (
+        name.startswith("__i") and name != "__invert__"
+    ) or func is func.functional.inplace
     if changes_first and not is_masked_tensor(args[0]):
         raise TypeError("cannot write a MaskedTensor into a plain tensor, which has no mask")
     if changes_first:
@@ -196,10 +205,6 @@ def _choosing(func: Any, condition: Any, input: Any, other: Any) -> Any:
     return _joined(tp.where(condition, _data(input), _data(other)), tp.where(condition, *masks))
 
 
-_ASSIGNMENTS = [
-    f"__i{name}__"
-    for name in "add sub mul truediv floordiv mod pow and or xor lshift rshift".split()
-]
 _RULES: dict[str, Callable[..., Any]] = {
     name: rule
     for rule, names in {

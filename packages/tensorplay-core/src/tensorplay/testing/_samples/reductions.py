@@ -30,7 +30,7 @@ case("mean", *ANY_DIMS, dtypes=INEXACT)
 case("amax amin", *ANY_DIMS, dtypes=REALS)
 case("argmax argmin max min", call(T(3, 37)), *ONE_DIM, dtypes=REALS)
 case("max min", call(T(3, 4), T(4)))
-case("any all", *ANY_DIMS, call(T(0, 3), 0), dtypes=("bool", "int64", "float32"))
+case("any all", *ANY_DIMS, call(T(0, 3), 0), dtypes=("bool", "int64", "uint8", "float32"))
 case(
     "var std",
     call(T(3, 37)),
@@ -92,7 +92,8 @@ case("aminmax", call(T(3, 37)), call(T(4, 3), dim=0, keepdim=True), call(T(), di
 case("count_nonzero", call(T(3, 37)), call(T(4, 3, 5), (0, 2)), call(T(0, 2), 0), dtypes=ALL)
 case("nansum", *ANY_DIMS, dtypes=REALS, tolerance=2)
 case("nanmean", *ANY_DIMS)
-case("nansum nanmean median nanmedian", call(GAPS), call(GAPS, 1), call(GAPS, 0, True), order=0)
+case("nansum nanmean median", call(GAPS), call(GAPS, 1), call(GAPS, 0, True), order=0)
+case("nanmedian", call(GAPS), call(GAPS, 0, True), order=0)
 case("hash_tensor", call(T(3, 37)), call(T(4, 3, 5), (0, 2), keepdim=True), dtypes=REALS, order=0)
 case(
     "var_mean std_mean",

@@ -88,6 +88,24 @@ TP_INLINE Vec<T> load_pieces(const Stored* from, i64 stride) {
 #endif
 }
 
+template <class T>
+TP_INLINE void store_pieces(T* to, i64 stride, Vec<T> vector) {
+  const auto put = [&](int i, auto piece) { std::memcpy(to + i * stride, &piece, 16); };
+#if defined(__AVX512F__)
+  const __m512 whole = __m512(vector);
+  put(0, _mm512_maskz_extractf32x4_ps(15, whole, 0));
+  put(1, _mm512_maskz_extractf32x4_ps(15, whole, 1));
+  put(2, _mm512_maskz_extractf32x4_ps(15, whole, 2));
+  put(3, _mm512_maskz_extractf32x4_ps(15, whole, 3));
+#elif defined(__AVX2__)
+  put(0, _mm256_castps256_ps128(__m256(vector))), put(1, _mm256_extractf128_ps(__m256(vector), 1));
+#else
+  Piece<T> pieces[kVectorBytes / 16];
+  std::memcpy(pieces, &vector, sizeof vector);
+  for (int i = 0; i < kVectorBytes / 16; ++i) put(i, pieces[i]);
+#endif
+}
+
 // Within each piece, alternates the lanes of the lower (0) or upper (1) halves of a and b.
 template <int kHalf, class V, size_t... kLane>
 TP_INLINE V interleave(V a, V b, std::index_sequence<kLane...>) {

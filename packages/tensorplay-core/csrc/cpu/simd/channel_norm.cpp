@@ -110,7 +110,8 @@ void add_moments(const Slab& slab, i64 begin, i64 end, const T* x, const T* grad
       for (; at + kStep <= slab.run; at += kStep) {
         add(Place<T, true>{at, kStep}, line, splat(centre), centre, sums[0]);
       }
-      if (at < slab.run) add(Place<T, false>{at, slab.run - at}, line, splat(centre), centre, sums[1]);
+      if (at < slab.run)
+        add(Place<T, false>{at, slab.run - at}, line, splat(centre), centre, sums[1]);
       if ((pending += 4 * kStep) >= kStretch) flush();
     }
     flush();
@@ -123,7 +124,8 @@ class Channels {
  public:
   explicit Channels(const Slab& slab)
       : slab_(slab),
-        pieces_(std::clamp<i64>(slab.run == 1 ? slab.rows / slab.row_grain() : 1, 1, thread_count())),
+        pieces_(
+            std::clamp<i64>(slab.run == 1 ? slab.rows / slab.row_grain() : 1, 1, thread_count())),
         stride_(round_up(slab.channels, 16)),
         memory_(stride_ * (2 * pieces_ * sizeof(double) + 4 * sizeof(T))) {
     plain = memory_.as<double>(), weighted = plain + stride_;
@@ -138,9 +140,9 @@ class Channels {
     std::fill_n(plain, 2 * pieces_ * stride_, 0);
     parallel_tasks(pieces_, [&](i64 piece) {
       double* sums = plain + 2 * piece * stride_;
-      (grad ? add_moments<T, true> : add_moments<T, false>)(
-          slab_, slab_.rows * piece / pieces_, slab_.rows * (piece + 1) / pieces_, x, grad, centre,
-          sums, sums + stride_);
+      (grad ? add_moments<T, true> : add_moments<T, false>)(slab_, slab_.rows * piece / pieces_,
+                                                            slab_.rows * (piece + 1) / pieces_, x,
+                                                            grad, centre, sums, sums + stride_);
     });
     for (i64 piece = 1; piece < pieces_; ++piece) {
       for (i64 i = 0; i < 2 * stride_; ++i) plain[i] += plain[2 * piece * stride_ + i];
@@ -150,7 +152,8 @@ class Channels {
   // out = (x - centre) scale + shift, plus grad grad_scale.
   [[gnu::noinline]] void apply(T* out, const T* x, const T* grad) const {
     parallel_tasks(pieces_, [&](i64 piece) {
-      for (i64 row = slab_.rows * piece / pieces_; row < slab_.rows * (piece + 1) / pieces_; ++row) {
+      for (i64 row = slab_.rows * piece / pieces_; row < slab_.rows * (piece + 1) / pieces_;
+           ++row) {
         const i64 at = slab_.offset + row * slab_.row_stride;
         apply_to_row(out + at, x + at, grad ? grad + at : nullptr);
       }
@@ -252,7 +255,8 @@ void normalise(const Call& call, const Shape& shape) {
   shape.for_slabs([&](const Slab& slab) {
     Channels<T> channels(slab);
     const i64 first = slab.sample * shape.groups + slab.first_channel / shape.group_size;
-    if (!fixed) measure(channels, slab, shape, input.data, mean.data + first, variance.data + first);
+    if (!fixed)
+      measure(channels, slab, shape, input.data, mean.data + first, variance.data + first);
     for (i64 c = 0, group = first; c < slab.channels; ++group) {
       const T rstd = 1 / std::sqrt(variance.data[group] + eps);
       for (const i64 end = c + shape.group_size; c < end; ++c) {
@@ -285,7 +289,9 @@ void differentiate(const Call& call, const Shape& shape) {
     Channels<T> channels(slab);
     const i64 size = shape.group_size;
     const i64 first = slab.sample * shape.groups + slab.first_channel / size;
-    const auto weight_of = [&](i64 c) { return weight.data ? weight.data[slab.first_channel + c] : 1; };
+    const auto weight_of = [&](i64 c) {
+      return weight.data ? weight.data[slab.first_channel + c] : 1;
+    };
     for (i64 c = 0, group = first; c < slab.channels; c += size) {
       std::fill_n(channels.centre + c, size, mean.data[group++]);
     }
@@ -334,7 +340,8 @@ TP_KERNEL(_channel_norm_backward) {
   const View& input = call[1].tensor();
   if (!input.numel) return false;
   for (int i : {0, 3, 4}) call[i].tensor();  // none may be None
-  with_arithmetic_type(input.dtype, [&]<class T> { differentiate<T>(call, Shape(input, call[6])); });
+  with_arithmetic_type(input.dtype,
+                       [&]<class T> { differentiate<T>(call, Shape(input, call[6])); });
   return true;
 }
 

@@ -184,7 +184,8 @@ std::vector<Phase> phases_of(const Convolution<T>& conv) {
   const Extent ones{1, 1, 1};
   const Extent spacing = conv.transposed ? conv.stride : ones;
   Extent counts;
-  for (int axis = 0; axis < 3; ++axis) counts[axis] = std::min(spacing[axis], conv.result.size[axis]);
+  for (int axis = 0; axis < 3; ++axis)
+    counts[axis] = std::min(spacing[axis], conv.result.size[axis]);
   std::vector<Phase> phases(volume_of(counts));
   for (Phase& phase : phases) {
     const i64 index = &phase - phases.data();

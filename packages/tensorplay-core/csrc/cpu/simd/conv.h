@@ -1,4 +1,5 @@
-// Convolutions in float and double. Each has three spatial axes, the leading ones perhaps of size 1.
+// Convolutions in float and double. Each has three spatial axes, the leading ones perhaps of
+// size 1.
 //
 // Element o of the output meets tap k of the filter at element o * stride - padding + k * dilation
 // of the input, which counts as zero if there is no such element. So any sizes are safe together.

@@ -51,7 +51,8 @@ class Window {
     read_window(memory_.as<T>(), conv_.source, image, channel, lanes, origin, window);
     strides_ = {window[1] * window[2] * kLanes<T>, window[2] * kLanes<T>, kLanes<T>};
     offsets = reinterpret_cast<i64*>(memory_.as<T>() + volume_of(window) * kLanes<T>);
-    for (size_t i = 0; i < phase_.taps.size(); ++i) offsets[i] = dot(phase_.taps[i].offset, strides_);
+    for (size_t i = 0; i < phase_.taps.size(); ++i)
+      offsets[i] = dot(phase_.taps[i].offset, strides_);
   }
 
   const T* source_row(i64 z, i64 y) const {

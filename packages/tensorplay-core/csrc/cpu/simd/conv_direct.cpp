@@ -86,8 +86,8 @@ class PaddedSource {
     for (int axis = 0; axis < 3; ++axis) size[axis] += before_[axis];
     if (size == source.size) return;
     buffer_ = Buffer<T>(source.count * source.channels * volume_of(size));
-    images = images.dense(buffer_.data(), source.count, source.channels, size,
-                          source.channels_last());
+    images =
+        images.dense(buffer_.data(), source.count, source.channels, size, source.channels_last());
     fill(source);
   }
 
@@ -259,7 +259,9 @@ void convolve_directly(const Convolution<T>& conv) {
   division.run([&](i64 group, i64 first, i64 last, i64 part) {
     const Workspace scratch((kPixelBlock * kWidth + (last - first) * panel_size) * sizeof(T));
     T *sums = scratch.as<T>(), *packed = sums + kPixelBlock * kWidth;
-    const auto width_of = [&](i64 panel) { return std::min(kWidth, filter.outputs - panel * kWidth); };
+    const auto width_of = [&](i64 panel) {
+      return std::min(kWidth, filter.outputs - panel * kWidth);
+    };
     const auto channel_of = [&](i64 panel) { return group * filter.outputs + panel * kWidth; };
     for (i64 panel = first; panel < last; ++panel) {
       T* to = packed + (panel - first) * panel_size;
@@ -285,8 +287,9 @@ void convolve_directly(const Convolution<T>& conv) {
                         pixels.reads, pixels.count, width_of(panel), sums);
           }
           pixels.for_runs([&](i64 i, i64 length) {
-            from_lanes(sums + i * kWidth, kWidth, result.at(0, channel_of(panel)) + pixels.writes[i],
-                       pixels.step, length, result.channel_stride, width_of(panel));
+            from_lanes(sums + i * kWidth, kWidth,
+                       result.at(0, channel_of(panel)) + pixels.writes[i], pixels.step, length,
+                       result.channel_stride, width_of(panel));
           });
         }
       }

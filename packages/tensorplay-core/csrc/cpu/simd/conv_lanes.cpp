@@ -13,7 +13,8 @@ TP_INLINE void to_vectors(T* rows, i64 row_stride, const T* from, i64 step, i64 
   if (lane_stride == 1 && lanes == kLanes<T>) {
     for (i64 i = 0; i < count; ++i) store(rows + i * row_stride, load(from + i * step));
   } else if (lane_stride == 1) {
-    for (i64 i = 0; i < count; ++i) store(rows + i * row_stride, load_first(from + i * step, lanes));
+    for (i64 i = 0; i < count; ++i)
+      store(rows + i * row_stride, load_first(from + i * step, lanes));
   } else if (step == 1 && lanes == kLanes<T> && count >= kPiece) {
     for (i64 next = 0; next < count; next += kPiece) {
       const i64 at = std::min(next, count - kPiece);  // the last square overlaps the one before
@@ -115,7 +116,8 @@ TP_INLINE void for_panel_runs(const Filter<T>& filter, i64 inputs, const Move& m
   } else if (filter.tap_stride == 1 && taps > 1) {
     for (i64 i = 0; i < inputs; ++i) move(i * taps, 1, i * filter.input_stride, 1, taps);
   } else {
-    for (i64 i = 0; i < taps; ++i) move(i, taps, i * filter.tap_stride, filter.input_stride, inputs);
+    for (i64 i = 0; i < taps; ++i)
+      move(i, taps, i * filter.tap_stride, filter.input_stride, inputs);
   }
 }
 

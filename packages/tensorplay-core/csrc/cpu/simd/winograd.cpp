@@ -16,10 +16,8 @@ namespace tp::cpu::TP_ISA {
 namespace {
 
 constexpr i64 kWidth = kPanelWidth<float>, kStep = kLanes<float>;
-constexpr i64 kLine = 16;     // floats in a cache line
+constexpr i64 kLine = 16;      // floats in a cache line
 constexpr i64 kRunTiles = 16;  // side by side, in one window
-
-i64 knob(const char* name, i64 value) { const char* text = std::getenv(name); return text ? atoi(text) : value; } //KNOB
 
 // A matrix for each point. Strides are an odd number of cache lines, to spread over the sets.
 struct Points {
@@ -43,11 +41,12 @@ template <class M>
 void spread(const float* from, i64 step, i64 pitch, i64 column_step, i64 count, Points to) {
   for (; count--; from += step, to.data += to.row_stride) {
     float* next = to.data;
-    transform_square<M, false>([&](int i, int j) { return load(from + i * pitch + j * column_step); },
-                               [&](int, int, Floats value) {
-                                 store(next, value), next += to.point_stride;
-                                 asm("" : "+r"(next));  // or each address would be kept in memory
-                               });
+    transform_square<M, false>(
+        [&](int i, int j) { return load(from + i * pitch + j * column_step); },
+        [&](int, int, Floats value) {
+          store(next, value), next += to.point_stride;
+          asm("" : "+r"(next));  // or each address would be kept in memory
+        });
   }
 }
 
@@ -186,7 +185,8 @@ class Tiling {
     alignas(64) float window[4 * 4 * kRunTiles * kStep];
     Floats check{};
     for_runs(begin, end, [&](i64 at, i64 count, i64 image, i64 y, i64 x) {
-      const i64 pitch = count * tile_ * kStep, columns = std::min(count * tile_, result.size[2] - x);
+      const i64 pitch = count * tile_ * kStep,
+                columns = std::min(count * tile_, result.size[2] - x);
       for (i64 lane = 0; lane < width_of(panel); lane += kStep) {
         const i64 channel = group_ * outputs + panel * kWidth + lane;
         const i64 lanes = std::min(kStep, width_of(panel) - lane);
@@ -208,7 +208,8 @@ class Tiling {
     for (i64 lane = 0; lane < width_of(panel); lane += kStep) {
       const Floats found = transforms_.tap_gradients(to + lane, 9 * kWidth, 3 * kWidth, kWidth,
                                                      count, from.from(0, lane), Floats{});
-      note(load_first(reinterpret_cast<const float*>(&found), std::min(kStep, width_of(panel) - lane)));
+      note(load_first(reinterpret_cast<const float*>(&found),
+                      std::min(kStep, width_of(panel) - lane)));
     }
   }
 
@@ -233,8 +234,9 @@ class Tiling {
     }
   }
 
-  void spread_tiles(decltype(Transforms::inputs) transform, i64 overlap, const Images<float>& images,
-                    Extent margin, i64 channel, i64 channels, Points to, i64 begin, i64 end) const {
+  void spread_tiles(decltype(Transforms::inputs) transform, i64 overlap,
+                    const Images<float>& images, Extent margin, i64 channel, i64 channels,
+                    Points to, i64 begin, i64 end) const {
     alignas(64) float window[6 * (4 * kRunTiles + 2) * kStep];
     for_runs(begin, end, [&](i64 at, i64 count, i64 image, i64 y, i64 x) {
       const Extent size{1, tile_ + overlap, count * tile_ + overlap};
@@ -271,7 +273,7 @@ void convolve_sharing_filter(const Tiling& t) {
     t.spread_filter(filter_of(task / parts).from(first), task / parts, first, last);
   });
   const i64 fitting = core_cache_bytes() / 2 / (t.points * t.inputs * sizeof(float));
-  const i64 blocks = blocks_for(t, knob("KA", std::clamp<i64>(fitting / 6 * 6, 24, 48)));
+  const i64 blocks = blocks_for(t, std::clamp<i64>(fitting / 6 * 6, 24, 48));
   t.run(blocks, [&](i64 block) {
     const auto [begin, end] = share_of(t.tiles, block, blocks, kTileRows);
     Points source(end - begin, t.inputs), sums(end - begin, kWidth);
@@ -291,8 +293,8 @@ void convolve_sharing_source(const Tiling& t) {
   source.data = sources.data();
   t.spread_whole_source(source);
   const i64 parts = std::min(divide_up(t.tiles, kTileRows),
-                             std::max(divide_up(t.threads, t.panels), divide_up(t.tiles, knob("KT", 96))));
-  const i64 depth = std::min(t.inputs, knob("KD", 64));
+                             std::max(divide_up(t.threads, t.panels), divide_up(t.tiles, i64(96))));
+  const i64 depth = std::min(t.inputs, i64(64));
   t.run(t.panels * parts, [&](i64 task) {
     const i64 panel = task % t.panels;
     const auto [begin, end] = share_of(t.tiles, task / t.panels, parts, kTileRows);
@@ -330,7 +332,7 @@ void correlate_sharing_source(const Tiling& t, const Filter<float>& filter, floa
   const Buffer<float> sources(t.size_of(source));
   source.data = sources.data();
   t.spread_whole_source(source);
-  const i64 parts = std::min(divide_up(t.threads, t.panels), t.inputs / kLine), rows = knob("KR", 48);
+  const i64 parts = std::min(divide_up(t.threads, t.panels), t.inputs / kLine), rows = i64(48);
   t.run(t.panels * parts, [&](i64 task) {
     const i64 panel = task / parts;
     const auto [first, last] = share_of(t.inputs, task % parts, parts, kLine);
@@ -339,8 +341,9 @@ void correlate_sharing_source(const Tiling& t, const Filter<float>& filter, floa
         t, source, 0, t.tiles, panel, first, last, rows,
         [&](i64) { return std::fill_n(sums.as<float>(), rows * 9 * kWidth, 0), sums.as<float>(); },
         [&](i64 input, i64 count) {
-          unpack_panel(sums.as<float>(), filter, to + (filter.at(0, panel * kWidth, input) - filter.data),
-                       t.width_of(panel), count);
+          unpack_panel(sums.as<float>(), filter,
+                       to + (filter.at(0, panel * kWidth, input) - filter.data), t.width_of(panel),
+                       count);
         });
   });
 }
@@ -351,7 +354,7 @@ void correlate_by_parts(const Tiling& t, const Filter<float>& filter, float* to)
   const Buffer<float> others((parts - 1) * size);
   t.run(parts, [&](i64 part) {
     const auto [low, high] = share_of(t.tiles, part, parts);
-    const i64 blocks = divide_up(high - low, knob("KW", 64));
+    const i64 blocks = divide_up(high - low, i64(64));
     Points source(divide_up(high - low, blocks), t.inputs);
     const Workspace scratch((t.size_of(source) + t.panels * panel_size) * sizeof(float));
     source.data = scratch.as<float>();
@@ -382,7 +385,7 @@ bool convolve_by_winograd(const Convolution<float>& conv) {
   const Transforms* transforms = choose(conv);
   for (i64 group = 0; transforms && group < conv.filter.groups; ++group) {
     const Tiling t(conv, *transforms, group);
-    t.tiles * knob("KS", 4) < t.outputs * 4 ? convolve_sharing_source(t) : convolve_sharing_filter(t);
+    t.tiles < t.outputs ? convolve_sharing_source(t) : convolve_sharing_filter(t);
     if (!t.stayed_finite()) return false;
   }
   return transforms;
@@ -392,7 +395,8 @@ bool correlate_by_winograd(const Convolution<float>& conv) {
   const Transforms* transforms = choose(conv);
   for (i64 group = 0; transforms && group < conv.filter.groups; ++group) {
     const Tiling t(conv, *transforms, group);
-    const auto method = t.tiles < knob("KC", 64) * t.threads ? correlate_sharing_source : correlate_by_parts;
+    const auto method =
+        t.tiles < i64(64) * t.threads ? correlate_sharing_source : correlate_by_parts;
     method(t, conv.filter, conv.filter.at(group, 0));
     if (!t.stayed_finite()) return false;
   }

@@ -1,4 +1,4 @@
-"""Layers that normalise."""
+"""Normalisation over the last dims."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ from tensorplay._dtypes import arithmetic_dtype
 from tensorplay._families import shaped
 from tensorplay._ops._common import require_floating, widened
 from tensorplay._registry import op
-from tensorplay._types import Ints
+from tensorplay._types import DType, Ints
 
 
 def _standardised(input: Tensor, dims: int, eps: float) -> tuple[Tensor, Tensor, Tensor]:
@@ -79,6 +79,17 @@ def _(
     return _layer_norm_backward(grad, input, weight, outs[1], outs[2], dims, eps, needs)
 
 
+def parameter_dtype(input: Tensor, *parameters: Tensor | None) -> DType:
+    """The input's dtype, or float32 if a narrower input has float32 parameters. Refuses others."""
+    dtype = input.dtype
+    for parameter in parameters:
+        if parameter is not None and parameter.dtype is not input.dtype:
+            dtype = parameter.dtype
+            if dtype is not arithmetic_dtype(input.dtype):
+                raise RuntimeError(f"a {dtype} parameter does not suit a {input.dtype} input")
+    return dtype
+
+
 def _check_trailing(input: Tensor, shape: Ints, *parameters: Tensor | None) -> None:
     require_floating(input)
     if not shape or tuple(input.shape)[-len(shape) :] != shape:
@@ -87,16 +98,11 @@ def _check_trailing(input: Tensor, shape: Ints, *parameters: Tensor | None) -> N
             f"which has shape {tuple(input.shape)}"
         )
     for parameter in parameters:
-        if parameter is None:
-            continue
-        if parameter.shape != shape:
+        if parameter is not None and parameter.shape != shape:
             raise RuntimeError(
                 f"expected a weight and bias of shape {shape}, but got {tuple(parameter.shape)}"
             )
-        if parameter.dtype is not input.dtype and parameter.dtype is not arithmetic_dtype(
-            input.dtype
-        ):
-            raise RuntimeError(f"a {parameter.dtype} parameter does not suit a {input.dtype} input")
+    parameter_dtype(input, *parameters)
 
 
 @op(namespace="nn.functional")
@@ -110,6 +116,30 @@ def layer_norm(
     """Standardise over the last dims, then scale and shift."""
     _check_trailing(input, normalized_shape, weight, bias)
     return _layer_norm(input, weight, bias, len(normalized_shape), eps)[0]
+
+
+@op(name="layer_norm")
+def _top_level_layer_norm(
+    input: Tensor,
+    normalized_shape: Ints,
+    weight: Tensor | None = None,
+    bias: Tensor | None = None,
+    eps: float = 1e-5,
+    cudnn_enable: bool = True,
+) -> Tensor:
+    """``nn.functional.layer_norm``. ``cudnn_enable`` permits a library that is never used."""
+    return layer_norm(input, normalized_shape, weight, bias, eps)
+
+
+@op()
+def native_layer_norm(
+    input: Tensor, normalized_shape: Ints, weight: Tensor | None, bias: Tensor | None, eps: float
+) -> tuple[Tensor, Tensor, Tensor]:
+    """``layer_norm``, with the means and the reciprocals of the deviations."""
+    _check_trailing(input, normalized_shape, weight, bias)
+    out, mean, rstd = _layer_norm(input, weight, bias, len(normalized_shape), eps)
+    dtype = parameter_dtype(input, weight, bias)
+    return out, mean.to(dtype), rstd.to(dtype)
 
 
 @op(aliases=["nn.functional.rms_norm"])

@@ -11,7 +11,7 @@ from tensorplay._C import Tensor
 from tensorplay._dtypes import is_inexact
 from tensorplay._ops._common import require_floating, widened, with_size, wrap_dim
 from tensorplay._registry import op
-from tensorplay._types import Number
+from tensorplay._types import DType, Number
 
 
 def _tally(places: Tensor, weights: Tensor | None, size: int) -> Tensor:
@@ -39,12 +39,18 @@ def bincount(input: Tensor, weights: Tensor | None = None, minlength: int = 0) -
     return totals.float() if weights is not None and weights.dtype is tp.float32 else totals
 
 
-def _checked_range(low: float, high: float, bins: int, margin: float) -> tuple[float, float]:
+def _checked_range(ends: Any, bins: int, margin: float, dtype: DType) -> tuple[float, float]:
+    """The ends as the dtype holds them, so that a value equal to one is inside."""
+    low, high = ends
     if bins <= 0:
         raise RuntimeError(f"the number of bins must be positive, but got {bins}")
     if not (math.isfinite(low) and math.isfinite(high) and low <= high):
         raise RuntimeError(f"the range must be finite and ascending, but is [{low}, {high}]")
-    return (low - margin, high + margin) if low == high else (low, high)
+    if low == high:
+        low, high = low - margin, high + margin
+    if -tp.finfo(dtype).max <= low and high <= tp.finfo(dtype).max:
+        low, high = tp.tensor([low, high], dtype=dtype, device="cpu").tolist()
+    return low, high
 
 
 def _extent(values: Tensor) -> tuple[float, float]:
@@ -56,12 +62,8 @@ def histc(input: Tensor, bins: int = 100, min: Number = 0, max: Number = 0) -> T
     """Counts in equal bins from ``min`` to ``max``; if those are equal, over all the values."""
     require_floating(input)
     values = widened(input.detach()).reshape(-1)
-    low, high = _checked_range(
-        *(_extent(values) if min == max and len(values) else (min, max)), bins, 1
-    )
-    if -tp.finfo(input.dtype).max <= low and high <= tp.finfo(input.dtype).max:
-        # A value that was rounded from one of the ends must still be inside.
-        low, high = tp.tensor([low, high], dtype=input.dtype, device="cpu").tolist()
+    ends = _extent(values) if min == max and len(values) else (min, max)
+    low, high = _checked_range(ends, bins, 1, input.dtype)
     if low == high:
         raise RuntimeError(f"the range at {low} is too narrow to divide into bins")
     if bins * (high - low) > tp.finfo(values.dtype).max:
@@ -74,9 +76,8 @@ def histc(input: Tensor, bins: int = 100, min: Number = 0, max: Number = 0) -> T
 def _edges(values: Tensor, bins: Any, range: Any) -> Tensor:
     if not isinstance(bins, Tensor):
         bins = operator.index(bins)
-        low, high = _checked_range(
-            *(range or (_extent(values) if len(values) else (0, 1))), bins, 0.5
-        )
+        ends = range or (_extent(values) if len(values) else (0, 1))
+        low, high = _checked_range(ends, bins, 0.5, values.dtype)
         return tp.linspace(low, high, bins + 1, dtype=values.dtype, device=values.device)
     if range is not None:
         raise TypeError("give either the edges of the bins or a range, not both")

@@ -11,6 +11,7 @@ from tensorplay._dtypes import is_inexact
 from tensorplay._ops._common import widened
 from tensorplay._ops.reductions import as_inexact, reduced_count
 from tensorplay._ops.statistics import flat_root
+from tensorplay._ops.vector_norms import vector_norm
 from tensorplay._registry import op
 from tensorplay._types import DType, Ints, Number
 
@@ -239,7 +240,7 @@ def norm(
 ) -> Tensor:
     """The vector norm of the chosen elements."""
     chosen = _filled(input, mask, math.inf if ord == -math.inf else 0)
-    return tp.linalg.vector_norm(chosen, ord, dim, keepdim, dtype=dtype)
+    return vector_norm(chosen, ord, dim, keepdim, dtype=dtype)
 
 
 @_masked

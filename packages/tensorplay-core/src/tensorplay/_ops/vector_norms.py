@@ -187,7 +187,9 @@ def renorm(input: Tensor, p: Number, dim: int, maxnorm: Number) -> Tensor:
 
 
 @op(namespace="nn.functional")
-def normalize(input: Tensor, p: Number = 2.0, dim: Ints | None = 1, eps: float = 1e-12) -> Tensor:
+def normalize(
+    input: Tensor, p: Number = 2.0, dim: Ints | None = (1,), eps: float = 1e-12
+) -> Tensor:
     """Divide by the norm of order ``p`` along a dim, or by ``eps`` if that is greater."""
     values = widened(input)
     return (values / vector_norm(values, p, dim, True).clamp(min=eps)).to(input.dtype)

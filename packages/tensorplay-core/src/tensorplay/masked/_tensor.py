@@ -205,25 +205,22 @@ def _choosing(func: Any, condition: Any, input: Any, other: Any) -> Any:
     return _joined(tp.where(condition, _data(input), _data(other)), tp.where(condition, *masks))
 
 
-_RULES: dict[str, Callable[..., Any]] = {
-    name: rule
-    for rule, names in {
-        # Pointwise primitives need no listing; these are the composites.
-        _elementwise: "clamp conj_physical deg2rad div fmax fmin frac nan_to_num positive "
-        "rad2deg round sinc square",
-        _rearranging: "__getitem__ select transpose t permute split chunk unbind narrow slice "
-        "expand view reshape flatten squeeze unsqueeze unfold cat stack flip",
-        _converting: "clone contiguous detach to float double half bfloat16 int long bool cpu",
-        _ignoring_values: "empty_like zeros_like ones_like full_like new_empty new_zeros new_ones "
-        "new_full",
-        _reducing: "sum mean prod amax amin argmax argmin all any",
-        _dispersing: "var std",
-        _measuring: "norm",
-        _normalising: "softmax log_softmax",
-        _choosing: "where",
-    }.items()
-    for name in names.split()
+_SERVED: dict[Callable[..., Any], str] = {
+    # Pointwise primitives need no listing; these are the composites.
+    _elementwise: "clamp conj_physical deg2rad div fmax fmin frac nan_to_num positive "
+    "rad2deg round sinc square",
+    _rearranging: "__getitem__ select transpose t permute split chunk unbind narrow slice "
+    "expand view reshape flatten squeeze unsqueeze unfold cat stack flip",
+    _converting: "clone contiguous detach to float double half bfloat16 int long bool cpu",
+    _ignoring_values: "empty_like zeros_like ones_like full_like new_empty new_zeros new_ones "
+    "new_full",
+    _reducing: "sum mean prod amax amin argmax argmin all any",
+    _dispersing: "var std",
+    _measuring: "norm",
+    _normalising: "softmax log_softmax",
+    _choosing: "where",
 }
+_RULES = {name: rule for rule, names in _SERVED.items() for name in names.split()}
 
 
 def masked_tensor(data: Tensor, mask: Tensor, requires_grad: bool = False) -> MaskedTensor:

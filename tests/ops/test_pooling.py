@@ -65,11 +65,23 @@ def test_images_match_pytorch(name, channels_last):
 
 
 @pytest.mark.parametrize("channels_last", [False, True])
+def test_images_that_are_cut_into_bands(channels_last):
+    image = normal(1, 20, 101, 90) if channels_last else normal(1, 2, 403, 410)
+    for function in (
+        *(IMAGE_OPS[name] for name in ("max", "max indices", "unpool", "average", "bicubic")),
+        lambda F, x: F.interpolate(x, (x.shape[2] - 9, 300), mode="bilinear", antialias=True),
+    ):
+        compare(function, image.astype("float64"), channels_last=channels_last)
+    compare(IMAGE_OPS["max indices"], image, channels_last=channels_last)
+
+
+@pytest.mark.parametrize("channels_last", [False, True])
 def test_volumes_match_pytorch(channels_last):
     for function in (
         lambda F, x: F.max_pool3d(x, 3, 2, 1, return_indices=True),
         lambda F, x: F.avg_pool3d(x, (2, 3, 2), 2),
         lambda F, x: F.interpolate(x, (9, 4, 30), mode="trilinear"),
+        lambda F, x: F.interpolate(x, (9, 4, 38)),
     ):
         for channels in (2, 17):
             compare(function, normal(2, channels, 6, 11, 19), channels_last=channels_last)
@@ -110,8 +122,13 @@ def test_the_mean_of_ones_is_one():
 
 @pytest.mark.parametrize("mode", ["nearest", "bilinear", "bicubic"])
 def test_bytes_are_resized_as_in_pytorch(mode):
-    image = np.random.default_rng(0).integers(0, 256, (2, 3, 41, 37), "uint8")
-    for size in [(17, 23), (60, 50)]:
+    random = np.random.default_rng(0)
+    for shape, size in [
+        ((2, 3, 41, 37), (17, 23)),
+        ((1, 3, 5, 37), (60, 50)),
+        ((1, 3, 300, 201), (256, 320)),
+    ]:
+        image = random.integers(0, 256, shape, "uint8")
         for antialias in {False, mode != "nearest"}:
             ours, theirs = (
                 fw.nn.functional.interpolate(fw.tensor(image), size, mode=mode, antialias=antialias)
@@ -137,6 +154,18 @@ def test_grid_sample_matches_pytorch(mode, padding):
                 channels_last=channels_last,
                 tolerance=30,
             )
+
+
+@pytest.mark.parametrize("shape", [(2, 3, 17, 23), (1, 2, 7, 9, 11)])
+def test_warping_by_an_affine_grid(shape):
+    dims = len(shape) - 2
+    theta = 0.8 * np.eye(dims, dims + 1, dtype="float32") + 0.1 * normal(shape[0], dims, dims + 1)
+    compare(
+        lambda F, x, theta: F.grid_sample(x, F.affine_grid(theta, shape)),
+        normal(*shape),
+        theta,
+        tolerance=100,
+    )
 
 
 @pytest.mark.parametrize("padding", ["zeros", "border", "reflection"])

@@ -30,7 +30,7 @@ T bump(int radius, T x) {
 }
 
 i64 floor_within(double x, i64 low, i64 high) {
-  return x >= double(high) ? high : x > double(low) ? i64(std::floor(x)) : low;
+  return x >= double(high) ? high : x > double(low) ? i64(x) - (double(i64(x)) > x) : low;
 }
 
 enum class Divisor { One, Covered, Padded };
@@ -47,13 +47,18 @@ void slide(Span<T>& span, const Axis& axis, i64 at, Divisor divisor) {
 
 // Taps that fall outside the source add their weight to its edge.
 template <class T>
-void interpolate(Span<T>& span, const Axis& axis, T place, int radius) {
+[[gnu::always_inline]] inline void interpolate(Span<T>& span, const Axis& axis, T place,
+                                               int radius) {
   const i64 last = axis.source - 1;
   if (radius == 1) place = std::max<T>(place, 0);
   const i64 below = floor_within(place, -1, last);
   const T fraction = std::min<T>(place - below, 1);
   span.first = std::max<i64>(below - radius + 1, 0);
   span.count = std::min(axis.width, std::min(below + radius, last) - span.first + 1);
+  if (radius == 1 && span.count == 2) {
+    span.weights[0] = 1 - fraction, span.weights[1] = fraction;
+    return;
+  }
   for (int tap = 1 - radius; tap <= radius; ++tap) {
     span.weights[std::clamp<i64>(below + tap - span.first, 0, span.count - 1)] +=
         radius == 2 ? cubic<T>(fraction - tap, -0.75)
@@ -101,12 +106,13 @@ Taps<T>::Taps(std::string_view filter, const Axis& axis)
     weights = Buffer<T>(size);
     std::fill_n(weights.data(), size, T(!weighted));
     for (i64 at = 0; at < target; ++at) {
-      Span& span = spans[at] = {0, 1, weights.data() + weighted * at * axis.width, 1};
+      Span span = {0, 1, weights.data() + weighted * at * axis.width, 1};
       place(span, at);
       if (span.first < 0 || span.first >= source) span.first = span.count = 0;
       const i64 room = source - span.first;
       span.count = std::clamp<i64>(span.count, 0,
                                    std::min(axis.width, step == 1 ? room : (room - 1) / step + 1));
+      spans[at] = span;
     }
   };
   // Places are worked out in T, as PyTorch's are: the rounding shows in large images.

@@ -43,10 +43,10 @@ struct Sampling {
       fail(ErrorKind::Runtime, "a grid of shape ", grid.sizes(), " does not suit ", input.sizes());
     }
     batch = input.shape[0], channels = input.shape[1];
-    // Vectors of channels repay a change of layout if most of the image is read.
-    channels_last = has_channels_last(input) ||
-                    (channels >= (input.dtype == DType::Float64 ? kLanes<double> : kLanes<float>) &&
-                     2 * points * corners >= pixels && corners > 1);
+    // The better layout is worth a copy if most of the image is read.
+    const i64 lanes = input.dtype == DType::Float64 ? kLanes<double> : kLanes<float>;
+    const bool read_whole = corners > 1 && 2 * points * corners >= pixels;
+    channels_last = read_whole ? channels >= lanes : has_channels_last(input);
   }
 
   bool fits_int() const { return pixels * (channels_last ? channels : 1) < i64(1) << 30; }
@@ -82,8 +82,11 @@ struct AxisTaps {
   [[gnu::noinline]] void find(const Sampling& how, const T* coordinates, int count, int extent) {
     const T size = extent, scale = (size - how.aligned) / 2, shift = how.aligned ? 0 : 0.5;
     T place[kBlock], rate[kBlock], below[kBlock];
-    for (int p = 0; p < count; ++p) place[p] = coordinates[p * how.dims];
-    std::fill(place + count, place + kBlock, T(0));
+    if (count == kBlock && how.dims == 2) {
+      for (int p = 0; p < kBlock; ++p) place[p] = coordinates[2 * p];
+    } else {
+      for (int p = 0; p < kBlock; ++p) place[p] = p < count ? coordinates[p * how.dims] : 0;
+    }
     for (int p = 0; p < kBlock; ++p) place[p] = (place[p] + 1) * scale - shift, rate[p] = scale;
     if (how.mode != Mode::Cubic) confine(place, rate, how, size);
     if (how.taps == 1) {
@@ -93,19 +96,22 @@ struct AxisTaps {
     } else {
       for (int p = 0; p < kBlock; ++p) below[p] = std::floor(place[p]), place[p] -= below[p];
     }
-    for (int p = 0; p < kBlock * (how.taps == 2); ++p) {
-      weight[0][p] = 1 - place[p], weight[1][p] = place[p];
-      slope[0][p] = -rate[p], slope[1][p] = rate[p];
-    }
-    for (int p = 0; p < kBlock * (how.taps == 4); ++p) {
-      // Keys' cubic with a sharpness of -3/4, from each side.
-      const auto side = [&](int outer, int inner, T x, T dx) {
-        weight[outer][p] = T(-0.75) * x * (1 - x) * (1 - x);
-        weight[inner][p] = (T(1.25) * x - T(2.25)) * x * x + 1;
-        slope[outer][p] = T(-0.75) * (1 - x) * (1 - 3 * x) * dx;
-        slope[inner][p] = (T(3.75) * x - T(4.5)) * x * dx;
-      };
-      side(0, 1, place[p], rate[p]), side(3, 2, 1 - place[p], -rate[p]);
+    if (how.taps == 2) {
+      for (int p = 0; p < kBlock; ++p) {
+        weight[0][p] = 1 - place[p], weight[1][p] = place[p];
+        slope[0][p] = -rate[p], slope[1][p] = rate[p];
+      }
+    } else if (how.taps == 4) {
+      for (int p = 0; p < kBlock; ++p) {
+        // Keys' cubic with a sharpness of -3/4, from each side.
+        const auto side = [&](int outer, int inner, T x, T dx) {
+          weight[outer][p] = T(-0.75) * x * (1 - x) * (1 - x);
+          weight[inner][p] = (T(1.25) * x - T(2.25)) * x * x + 1;
+          slope[outer][p] = T(-0.75) * (1 - x) * (1 - 3 * x) * dx;
+          slope[inner][p] = (T(3.75) * x - T(4.5)) * x * dx;
+        };
+        side(0, 1, place[p], rate[p]), side(3, 2, 1 - place[p], -rate[p]);
+      }
     }
     for (int tap = 0; tap < how.taps; ++tap) {
       const T offset = tap - (how.taps == 4);
@@ -124,6 +130,8 @@ struct Corners {
   int offset[kMostCorners][kBlock];  // zero for a corner outside the image
   Lane<Bits<Vec<T>>> inside[kMostCorners][kBlock];  // a mask
   T weight[kMostCorners][kBlock];
+  // For each vector of points: its corners are all inside, and lie in adjacent pairs.
+  bool paired[kBlock / kLanes<T>];
 
   [[gnu::noinline]] void find(const Sampling& how, const T* grid, int count) {
     for (int p = 0; p < kBlock; ++p) offset[0][p] = 0, inside[0][p] = -1, weight[0][p] = 1;
@@ -144,15 +152,53 @@ struct Corners {
       }
       stride *= size;
     }
+    for (int first = 0; first < kBlock; first += kLanes<T>) {
+      const auto both = load(inside[0] + first) & load(inside[how.corners - 1] + first);
+      paired[first / kLanes<T>] = how.taps == 2 && !how.channels_last &&
+                                  fold_lanes(both, [](auto a, auto b) { return a & b; });
+    }
   }
 
-  // One channel at one corner of kLanes points.
-  TP_INLINE Vec<T> gather(const T* plane, int corner, int first) const {
-    const int* offsets = offset[corner] + first;
-    const Vec<T> values = [&]<size_t... kLane>(std::index_sequence<kLane...>) {
-      return Vec<T>{plane[offsets[kLane]]...};
-    }(std::make_index_sequence<kLanes<T>>());
-    return Vec<T>(Bits<Vec<T>>(values) & load(inside[corner] + first));
+  [[gnu::noinline]] void scatter(T* plane, const T* values, int corners, int count) const {
+    for (int k = 0; k < corners; ++k) {
+      T shares[kBlock];
+      along_line<T>(count, [&](auto place) {
+        store(shares + place.at, place.read(values) * load(weight[k] + place.at));
+      });
+#pragma GCC unroll 4
+      for (int p = 0; p < count; ++p) {
+        if (inside[k][p]) plane[offset[k][p]] += shares[p];
+      }
+    }
+  }
+
+  // Calls `visit(corner, values)` with one channel's values at kLanes points.
+  template <class Visit>
+  TP_INLINE void gather(const T* plane, int corners, int first, const Visit& visit) const {
+    if constexpr (std::is_same_v<T, float>) {
+      if (paired[first / kLanes<T>]) {
+        for (int k = 0; k < corners; k += 2) {
+          const auto pairs = [&]<size_t... kPair>(const int* offsets,
+                                                  std::index_sequence<kPair...>) {
+            return Vec<T>(Vec<double>{load_widened<double, 1>(reinterpret_cast<const double*>(
+                plane + offsets[kPair / 2 * 4 + kPair % 2]))[0]...});
+          };
+          constexpr auto kPairs = std::make_index_sequence<kLanes<double>>();
+          const Vec<T> a = pairs(offset[k] + first, kPairs),
+                       b = pairs(offset[k] + first + 2, kPairs);
+          const Vec<T> even = interleave<0>(a, b), odd = interleave<1>(a, b);
+          visit(k, interleave<0>(even, odd)), visit(k + 1, interleave<1>(even, odd));
+        }
+        return;
+      }
+    }
+    for (int k = 0; k < corners; ++k) {
+      const int* offsets = offset[k] + first;
+      const Vec<T> values = [&]<size_t... kLane>(std::index_sequence<kLane...>) {
+        return Vec<T>{plane[offsets[kLane]]...};
+      }(std::make_index_sequence<kLanes<T>>());
+      visit(k, Vec<T>(Bits<Vec<T>>(values) & load(inside[k] + first)));
+    }
   }
 };
 
@@ -176,9 +222,9 @@ template <class T>
     const T* plane = image + channel * (how.channels_last ? 1 : how.pixels);
     along_line<T>(count, [&](auto place) {
       Vec<T> sum{};
-      for (int k = 0; k < how.corners; ++k) {
-        sum += corners.gather(plane, k, place.at) * load(corners.weight[k] + place.at);
-      }
+      corners.gather(plane, how.corners, place.at, [&](int k, Vec<T> values) {
+        sum += values * load(corners.weight[k] + place.at);
+      });
       place.write(out + channel * how.points, sum);
     });
   }
@@ -210,16 +256,13 @@ template <class T>
   for (; channel < how.channels; ++channel) {
     const i64 plane = channel * (how.channels_last ? 1 : how.pixels);
     const T* incoming = grad + channel * how.points;
-    for (int k = 0; k < how.corners; ++k) {
-      for (int p = 0; grad_image && p < count; ++p) {
-        if (!corners.inside[k][p]) continue;
-        grad_image[plane + corners.offset[k][p]] += incoming[p] * corners.weight[k][p];
-      }
-      along_line<T>(grad_grid ? count : 0, [&](auto place) {
-        T* pull = pulls[k] + place.at;
-        store(pull, load(pull) + place.read(incoming) * corners.gather(image + plane, k, place.at));
+    if (grad_image) corners.scatter(grad_image + plane, incoming, how.corners, count);
+    along_line<T>(grad_grid ? count : 0, [&](auto place) {
+      const Vec<T> factor = place.read(incoming);
+      corners.gather(image + plane, how.corners, place.at, [&](int k, Vec<T> values) {
+        store(pulls[k] + place.at, load(pulls[k] + place.at) + factor * values);
       });
-    }
+    });
   }
   for (int dim = 0; grad_grid && dim < how.dims; ++dim) {
     for (int first = 0; first < count; first += kLanes<T>) {

@@ -47,8 +47,7 @@ void slide(Span<T>& span, const Axis& axis, i64 at, Divisor divisor) {
 
 // Taps that fall outside the source add their weight to its edge.
 template <class T>
-[[gnu::always_inline]] inline void interpolate(Span<T>& span, const Axis& axis, T place,
-                                               int radius) {
+void interpolate(Span<T>& span, const Axis& axis, T place, int radius) {
   const i64 last = axis.source - 1;
   if (radius == 1) place = std::max<T>(place, 0);
   const i64 below = floor_within(place, -1, last);
@@ -98,7 +97,7 @@ std::span<const Axis> axes_from(Ints fields) {
 }
 
 template <class T>
-Taps<T>::Taps(std::string_view filter, const Axis& axis)
+[[gnu::flatten]] Taps<T>::Taps(std::string_view filter, const Axis& axis)
     : source(axis.source), target(axis.target), step(axis.dilation), spans(target) {
   // Unweighted spans share one run of ones.
   const auto fill = [&](bool weighted, const auto& place) {
@@ -106,13 +105,12 @@ Taps<T>::Taps(std::string_view filter, const Axis& axis)
     weights = Buffer<T>(size);
     std::fill_n(weights.data(), size, T(!weighted));
     for (i64 at = 0; at < target; ++at) {
-      Span span = {0, 1, weights.data() + weighted * at * axis.width, 1};
+      Span& span = spans[at] = {0, 1, weights.data() + weighted * at * axis.width, 1};
       place(span, at);
       if (span.first < 0 || span.first >= source) span.first = span.count = 0;
       const i64 room = source - span.first;
       span.count = std::clamp<i64>(span.count, 0,
                                    std::min(axis.width, step == 1 ? room : (room - 1) / step + 1));
-      spans[at] = span;
     }
   };
   // Places are worked out in T, as PyTorch's are: the rounding shows in large images.

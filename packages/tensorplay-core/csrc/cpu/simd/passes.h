@@ -57,7 +57,20 @@ TP_INLINE void combine_span(const typename Taps<T>::Span span, i64 step, i64 ind
   T known[kCount + 1];
   if (kMix == Mix::Sum) std::copy_n(span.weights, kCount, known);
   const T* weights = kCount ? known : span.weights;
-  for (i64 next = 0; next < inner; next += kWidth) {
+  i64 next = 0;
+  // A long sum waits on its additions, so three run side by side.
+  for (; kMix == Mix::Sum && !kCount && next + 3 * kWidth <= inner; next += 3 * kWidth) {
+    const T* row = from.values + span.first * inner + next;
+    V sums[3] = {};
+    for (i64 tap = 0; tap < count; ++tap, row += gap) {
+      for (int i = 0; i < 3; ++i) sums[i] += read<V>(row + i * kWidth) * weights[tap];
+    }
+    for (int i = 0; i < 3; ++i) {
+      const V result = span.divisor == 1 ? sums[i] : sums[i] / span.divisor;
+      std::memcpy(to.values + next + i * kWidth, &result, sizeof result);
+    }
+  }
+  for (; next < inner; next += kWidth) {
     const i64 at = std::min(next, inner - kWidth), first = span.first * inner + at;
     const auto index_of = [&](i64 tap) {
       const Index<T> own = (span.first + tap * step) * index_stride;

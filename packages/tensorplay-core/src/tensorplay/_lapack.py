@@ -4,11 +4,13 @@ from __future__ import annotations
 
 import functools
 import math
+import re
 from typing import Any, NamedTuple
 
 import tensorplay as tp
 from tensorplay import _C, _dtypes
 from tensorplay._C import Tensor
+from tensorplay._devices import HOST
 from tensorplay._types import DType, Ints
 
 PREFIXES = {
@@ -70,19 +72,75 @@ def _routine(name: str, dtype: DType) -> object:
     name = PREFIXES[dtype] + (_COMPLEX_NAMES.get(name, name) if dtype.is_complex else name)
     routine = cython_lapack.__pyx_capi__.get(name) or cython_blas.__pyx_capi__[name]
     # A capsule's name is its C signature.
-    if "int *" not in repr(routine).replace("_int", ""):
+    if not re.search(r"[( ]int \*", repr(routine)):
         raise RuntimeError(f"SciPy's LAPACK must take 32-bit integers, but has {routine!r}")
     return routine
 
 
-def _call(routine: object, calls: int, count: int, arguments: list[Any]) -> None:
+@functools.cache
+def _thread_controls() -> tuple[Any, Any] | None:
+    """The getter and the setter of the thread count, if SciPy's LAPACK is OpenBLAS."""
+    import ctypes
+
+    from scipy.linalg import cython_lapack
+
+    library = ctypes.CDLL(cython_lapack.__file__)
+    for prefix in ("scipy_openblas", "openblas"):
+        if hasattr(library, f"{prefix}_set_num_threads"):
+            return library[f"{prefix}_get_num_threads"], library[f"{prefix}_set_num_threads"]
+    return None
+
+
+def _call_within_thread_limit(routine: object, calls: int, pairs: list[Any]) -> None:
+    controls, limit = _thread_controls(), _C.get_num_threads()
+    if controls is None or (threads := controls[0]()) <= limit:
+        return _C.call_fortran(routine, calls, *pairs)
+    controls[1](limit)
+    try:
+        return _C.call_fortran(routine, calls, *pairs)
+    finally:
+        controls[1](threads)
+
+
+def _values_and_steps(arguments: Any, count: int, spaces: list[tuple[Tensor, int]]) -> list[Any]:
     pairs: list[Any] = []
+    remaining = iter(spaces)
     for argument in arguments:
-        if isinstance(argument, Tensor):
-            pairs += argument, argument.numel() // count
+        kind = type(argument)
+        if kind is int or kind is str:
+            pairs += argument, 0
+        elif kind is Shared:
+            pairs += argument.tensor, 0
+        elif kind is Work:
+            space, length = next(remaining)
+            pairs += (space, 0, length, 0) if argument.counted else (space, 0)
         else:
-            pairs += argument.tensor if type(argument) is Shared else argument, 0
-    _C.call_fortran(routine, calls, *pairs)
+            pairs += argument, argument.numel() // count
+    return pairs
+
+
+#: What each routine answered when asked for its workspaces, by its sizes and options.
+_workspace_lengths: dict[tuple[Any, ...], list[int]] = {}
+
+
+def _workspaces(routine: object, count: int, arguments: Any) -> list[tuple[Tensor, int]]:
+    dtypes = [argument.dtype for argument in arguments if type(argument) is Work]
+    if not dtypes:
+        return []
+    key = routine, *(argument for argument in arguments if type(argument) in (int, str))
+    lengths = _workspace_lengths.get(key)
+    if lengths is None:
+        answers = [(tp.zeros(1, dtype=dtype, device=HOST), -1) for dtype in dtypes]
+        _C.call_fortran(routine, 1, *_values_and_steps(arguments, count, answers))
+        # An answer in float32 may have been rounded down.
+        lengths = [int(abs(answer.item()) * (1 + 1e-6)) + 1 for answer, _ in answers]
+        if len(_workspace_lengths) >= 1024:
+            _workspace_lengths.clear()
+        _workspace_lengths[key] = lengths
+    return [
+        (tp.empty(length, dtype=dtype, device=HOST), length)
+        for length, dtype in zip(lengths, dtypes, strict=True)
+    ]
 
 
 def run(name: str, dtype: DType, batch: Ints, *arguments: Any) -> None:
@@ -91,26 +149,7 @@ def run(name: str, dtype: DType, batch: Ints, *arguments: Any) -> None:
     An argument is an int, a letter, a ``Shared``, a ``Work``, or a dense tensor of which each call
     gets the next equal part.
     """
-    count = math.prod(batch)
-    if not count:
-        return
-    routine = _routine(name, dtype)
-    asked = {
-        position: scratch(tp.empty(0, device="cpu"), 1, argument.dtype)
-        for position, argument in enumerate(arguments)
-        if type(argument) is Work
-    }
-
-    def with_workspaces(lengths: dict[int, int]) -> list[Any]:
-        filled = list(arguments)
-        for position, length in reversed(lengths.items()):
-            work, answer = arguments[position], asked[position]
-            space = answer if length < 0 else scratch(answer.tensor, length, work.dtype)
-            filled[position : position + 1] = (space, length) if work.counted else (space,)
-        return filled
-
-    if asked:
-        _call(routine, 1, count, with_workspaces(dict.fromkeys(asked, -1)))
-    # An answer in float32 may have been rounded down.
-    lengths = {at: int(abs(each.tensor.item()) * (1 + 1e-6)) + 1 for at, each in asked.items()}
-    _call(routine, count, count, with_workspaces(lengths))
+    if count := math.prod(batch):
+        routine = _routine(name, dtype)
+        spaces = _workspaces(routine, count, arguments)
+        _call_within_thread_limit(routine, count, _values_and_steps(arguments, count, spaces))

@@ -36,6 +36,7 @@ def require_matrices(tensor: Tensor, square: bool = False) -> None:
 def require_factorable(tensor: Tensor, square: bool = False) -> None:
     require_matrices(tensor, square)
     if tensor.dtype not in _lapack.PREFIXES:
+        require_inexact(tensor)
         raise NotImplementedError(
             f"expected float32, float64, complex64 or complex128 matrices, but got {tensor.dtype}"
         )

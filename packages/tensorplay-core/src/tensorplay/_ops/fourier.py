@@ -19,15 +19,22 @@ from tensorplay._types import Device, DType, Ints, Layout
 _NORMS = ("backward", "ortho", "forward")
 
 
-def _transform(name: str, out: Tensor, input: Tensor, scaling: int, **options: Any) -> None:
+def _transform(name: str, out: Tensor, input: Tensor, dims: Ints, scaling: int) -> None:
+    """Fill ``out`` by one of SciPy's transforms, in place if it is the input."""
     from scipy import fft
 
-    if out.numel():
-        norm = _NORMS[2 - scaling if name.startswith("i") else scaling]
-        result = getattr(fft, name)(input.numpy(), norm=norm, workers=_C.get_num_threads(), **options)
-        target = out.numpy()
-        if result.ctypes.data != target.ctypes.data:
-            target[...] = result
+    if not out.numel():
+        return
+    norm = _NORMS[2 - scaling if name[0] == "i" else scaling]
+    options = {"norm": norm, "overwrite_x": out is input, "workers": _C.get_num_threads()}
+    source, target = input.numpy(), out.numpy()
+    sizes = [(target if name == "irfft" else source).shape[dim] for dim in dims]
+    if len(dims) == 1:
+        result = getattr(fft, name)(source, sizes[0], dims[0], **options)
+    else:
+        result = getattr(fft, name + "n")(source, sizes, dims, **options)
+    # NumPy skips this if the two are the same memory.
+    target[...] = result
 
 
 @op(shaped(lambda input, *rest: input))
@@ -54,18 +61,17 @@ def _one_sided(shape: Ints, dims: Ints) -> Ints:
 
 @host_kernel(_fft_complex)
 def _fftn(out: Tensor, input: Tensor, dims: Ints, scaling: int, inverse: bool) -> None:
-    name = "ifftn" if inverse else "fftn"
-    _transform(name, out, out.copy_(input), scaling, axes=dims, overwrite_x=True)
+    _transform("ifft" if inverse else "fft", out, out.copy_(input), dims, scaling)
 
 
 @host_kernel(_fft_from_real)
 def _rfftn(out: Tensor, input: Tensor, dims: Ints, scaling: int) -> None:
-    _transform("rfftn", out, input, scaling, axes=dims)
+    _transform("rfft", out, input, dims, scaling)
 
 
 @host_kernel(_fft_to_real)
 def _irfftn(out: Tensor, input: Tensor, dims: Ints, scaling: int, length: int) -> None:
-    _transform("irfftn", out, input, scaling, axes=dims, s=[out.size(dim) for dim in dims])
+    _transform("irfft", out, input, dims, scaling)
 
 
 def _multiplicity(spectrum: Tensor, dim: int, length: int) -> Tensor:

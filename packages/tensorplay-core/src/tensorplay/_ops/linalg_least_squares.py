@@ -111,6 +111,8 @@ def pinv(
 ) -> Tensor:
     """The Moore-Penrose inverse. The tolerances are ``matrix_rank``'s; ``rcond`` is ``rtol``."""
     require_factorable(input, square=hermitian)
+    if not input.numel():
+        return input.mT.clone()
     return _pinv(input, *_tolerances(input, atol, _one_of(rcond, rtol, "rcond and rtol")), hermitian)
 
 

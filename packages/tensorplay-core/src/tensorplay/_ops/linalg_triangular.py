@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from typing import Any
 
 import tensorplay as tp
@@ -90,8 +91,8 @@ def _potrf(factor: Tensor, info: Tensor, A: Tensor) -> None:
     n = A.size(-1)
     run("potrf", A.dtype, info.shape, "L", n, factor.copy_(A.tril()), max(n, 1), info)
     # OpenBLAS takes NaN for positive.
-    undefined = diagonal_of(factor).isnan()
-    if undefined.any():
+    if math.isnan(diagonal_of(factor).real.sum().item()):
+        undefined = diagonal_of(factor).isnan()
         first = undefined.int().argmax(-1) + 1
         info.copy_(first.where(undefined.any(-1) & ((info == 0) | (first < info)), info))
 

@@ -22,7 +22,7 @@ _NUTTALL = (0.3635819, 0.4891775, 0.1365995, 0.0106411)
 
 def _sample(curve: Curve, length: int, sym: bool, dtype: DType, device: Device | None) -> Tensor:
     """A periodic window is a symmetric one that is one point longer, without its last point."""
-    span = length - 1 if sym or length == 1 else length
+    span = max(length - 1, 0) if sym or length == 1 else length
     points = tp.arange(length, dtype=arithmetic_dtype(dtype), device=device)
     return curve(points - span / 2, span).to(dtype)
 
@@ -65,6 +65,8 @@ def _signal_window(
     dtype = dtype or tp.get_default_dtype()
     if M < 0 or dtype not in (tp.float32, tp.float64):
         raise ValueError(f"expected M >= 0 and float32 or float64, but got M={M} and {dtype}")
+    if layout not in (None, tp.strided):
+        raise ValueError(f"a window is a strided tensor, but got layout {layout}")
     return finish(_sample(curve, M, sym, dtype, device), layout, requires_grad, False)
 
 

@@ -163,10 +163,14 @@ row(
     *(call(regular(2, 5, 3), T(2, 5, 2), driver=name) for name in ("gels", "gelsd", "gelss")),
     call(regular(5, 3), T(5)),
     call(regular(2, 4), T(2, 3), driver="gelsd"),
+    run=through("linalg.lstsq", after=lambda solution, residuals, *rest: (solution, residuals)),
 )
+row("linalg.lstsq", *(call(T(2, 5, 3), T(2, 5), driver=name) for name in ("gels", "gelsd", "gelss")), order=0)
 
 ORDERS = ("fro", "nuc", 1, -1, 2, -2, math.inf, -math.inf)
-row("linalg.matrix_norm linalg.cond", *(call(regular(2, 3, 3), order) for order in ORDERS))
+row("linalg.matrix_norm", *(call(regular(2, 3, 3), order) for order in ORDERS))
+row("linalg.cond", call(regular(2, 4, 3)), call(regular(3, 3), -2))
+row("linalg.cond", *(call(regular(2, 3, 3), order) for order in ORDERS), order=0)
 row("linalg.matrix_norm", call(T(2, 3, 4), 1, (2, 0), True), call(T(2, 3, 4), "nuc", (1, 0)))
 row("linalg.norm", call(T(2, 3, 4)), call(T(3, 4), 1), call(T(3, 4), 3, 1, True), call(T(5), -1))
 row("linalg.matrix_norm", call(T(3, 4), 2, dtype=tp.float64), dtypes=FULL)

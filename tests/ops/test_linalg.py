@@ -98,7 +98,11 @@ def test_matrices_large_enough_for_blocked_algorithms(shape, dtype):
     assert_near((U[..., :k] * S.unsqueeze(-2)) @ Vh[..., :k, :], A, limit)
     assert_near(linalg.svdvals(A), S, limit)
     for factors in (linalg.qr(A), linalg.qr(A, "complete"), linalg.lu(A)):
-        assert_near(factors[0] @ factors[1] @ factors[2] if factors[2:] else factors[0] @ factors[1], A, limit)
+        assert_near(
+            factors[0] @ factors[1] @ factors[2] if factors[2:] else factors[0] @ factors[1],
+            A,
+            limit,
+        )
     for driver in ("gels", "gelsy", "gelsd", "gelss"):
         assert_near(A @ linalg.lstsq(A, A, driver=driver).solution, A, limit)
     square = A[..., :k, :k]
@@ -184,7 +188,9 @@ def test_iterative_methods_take_sparse_matrices():
 def test_istft_undoes_stft(dtype):
     signal, options = random(2, 1000, dtype=dtype), {"window": tp.hann_window(50, dtype=tp.float64)}
     spectra = tp.stft(signal, 64, 16, 50, return_complex=True, **options)
-    restored = tp.istft(spectra, 64, 16, 50, length=1000, return_complex=dtype.is_complex, **options)
+    restored = tp.istft(
+        spectra, 64, 16, 50, length=1000, return_complex=dtype.is_complex, **options
+    )
     assert_near(restored, signal)
 
 

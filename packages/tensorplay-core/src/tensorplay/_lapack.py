@@ -4,13 +4,11 @@ from __future__ import annotations
 
 import functools
 import math
-import re
 from typing import Any, NamedTuple
 
 import tensorplay as tp
 from tensorplay import _C, _dtypes
 from tensorplay._C import Tensor
-from tensorplay._devices import HOST
 from tensorplay._types import DType, Ints
 
 PREFIXES = {
@@ -72,7 +70,7 @@ def _routine(name: str, dtype: DType) -> object:
     name = PREFIXES[dtype] + (_COMPLEX_NAMES.get(name, name) if dtype.is_complex else name)
     routine = cython_lapack.__pyx_capi__.get(name) or cython_blas.__pyx_capi__[name]
     # A capsule's name is its C signature.
-    if not re.search(r"[( ]int \*", repr(routine)):
+    if " int *" not in repr(routine):
         raise RuntimeError(f"SciPy's LAPACK must take 32-bit integers, but has {routine!r}")
     return routine
 
@@ -91,8 +89,9 @@ def _thread_controls() -> tuple[Any, Any] | None:
     return None
 
 
-def _call_within_thread_limit(routine: object, calls: int, pairs: list[Any]) -> None:
-    controls, limit = _thread_controls(), _C.get_num_threads()
+def _call_within(limit: int, routine: object, calls: int, pairs: list[Any]) -> None:
+    """Call with at most ``limit`` threads, and leave SciPy's own setting as it was."""
+    controls = _thread_controls()
     if controls is None or (threads := controls[0]()) <= limit:
         return _C.call_fortran(routine, calls, *pairs)
     controls[1](limit)
@@ -130,7 +129,7 @@ def _workspaces(routine: object, count: int, arguments: Any) -> list[tuple[Tenso
     key = routine, *(argument for argument in arguments if type(argument) in (int, str))
     lengths = _workspace_lengths.get(key)
     if lengths is None:
-        answers = [(tp.zeros(1, dtype=dtype, device=HOST), -1) for dtype in dtypes]
+        answers = [(tp.zeros(1, dtype=dtype, device="cpu"), -1) for dtype in dtypes]
         _C.call_fortran(routine, 1, *_values_and_steps(arguments, count, answers))
         # An answer in float32 may have been rounded down.
         lengths = [int(abs(answer.item()) * (1 + 1e-6)) + 1 for answer, _ in answers]
@@ -138,7 +137,7 @@ def _workspaces(routine: object, count: int, arguments: Any) -> list[tuple[Tenso
             _workspace_lengths.clear()
         _workspace_lengths[key] = lengths
     return [
-        (tp.empty(length, dtype=dtype, device=HOST), length)
+        (tp.empty(length, dtype=dtype, device="cpu"), length)
         for length, dtype in zip(lengths, dtypes, strict=True)
     ]
 
@@ -152,4 +151,7 @@ def run(name: str, dtype: DType, batch: Ints, *arguments: Any) -> None:
     if count := math.prod(batch):
         routine = _routine(name, dtype)
         spaces = _workspaces(routine, count, arguments)
-        _call_within_thread_limit(routine, count, _values_and_steps(arguments, count, spaces))
+        # OpenBLAS wakes its threads for some routines however small each matrix is.
+        tiny = count > 1 and max(each for each in arguments if type(each) is int) < 64
+        limit = 1 if tiny else _C.get_num_threads()
+        _call_within(limit, routine, count, _values_and_steps(arguments, count, spaces))

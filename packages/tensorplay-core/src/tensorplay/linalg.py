@@ -2,6 +2,7 @@
 
 import typing as _typing
 
+from tensorplay._errors import LinAlgError as LinAlgError
 from tensorplay._registry import exports as _exports
 
 if _typing.TYPE_CHECKING:

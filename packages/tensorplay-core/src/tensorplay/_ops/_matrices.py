@@ -53,7 +53,11 @@ def system_shape(A: Tensor, B: Tensor, square: bool = True) -> Ints:
             f"but the right-hand side has {B.size(-2)}"
         )
     batch, other = A.shape[:-2], B.shape[:-2]
-    return (*(batch if batch == other else tp.broadcast_shapes(batch, other)), A.size(-1), B.size(-1))
+    return (
+        *(batch if batch == other else tp.broadcast_shapes(batch, other)),
+        A.size(-1),
+        B.size(-1),
+    )
 
 
 def holds_vectors(A: Tensor, B: Tensor) -> bool:

@@ -23,11 +23,13 @@ def _transform(name: str, out: Tensor, input: Tensor, dims: Ints, scaling: int) 
     """Fill ``out`` by one of SciPy's transforms, in place if it is the input."""
     from scipy import fft
 
+    from tensorplay._numpy import as_array
+
     if not out.numel():
         return
     norm = _NORMS[2 - scaling if name[0] == "i" else scaling]
     options = {"norm": norm, "overwrite_x": out is input, "workers": _C.get_num_threads()}
-    source, target = input.numpy(), out.numpy()
+    source, target = as_array(input), as_array(out)
     sizes = [(target if name == "irfft" else source).shape[dim] for dim in dims]
     if len(dims) == 1:
         result = getattr(fft, name)(source, sizes[0], dims[0], **options)
@@ -120,8 +122,14 @@ def _axes(input: Tensor, s: Ints | None, dim: Ints | None) -> Ints:
     return dims
 
 
-def _fourier(name: str, input: Tensor, s: Ints | None, dim: Ints | None, norm: str | None) -> Tensor:
-    inverse, from_real, to_real = name[0] == "i", name in ("rfft", "ihfft"), name in ("irfft", "hfft")
+def _fourier(
+    name: str, input: Tensor, s: Ints | None, dim: Ints | None, norm: str | None
+) -> Tensor:
+    inverse, from_real, to_real = (
+        name[0] == "i",
+        name in ("rfft", "ihfft"),
+        name in ("irfft", "hfft"),
+    )
     if norm is not None and norm not in _NORMS:
         raise RuntimeError(f"norm must be one of {_NORMS}, but got {norm!r}")
     scaling = _NORMS.index(norm or "backward")
@@ -157,7 +165,9 @@ def _fourier(name: str, input: Tensor, s: Ints | None, dim: Ints | None, norm: s
 def _declare(name: str, summary: str) -> None:
     """Declare the transform over one dim, over two, and over any number."""
 
-    def over_one(input: Tensor, n: int | None = None, dim: int = -1, norm: str | None = None) -> Tensor:
+    def over_one(
+        input: Tensor, n: int | None = None, dim: int = -1, norm: str | None = None
+    ) -> Tensor:
         if n is not None and n < 1:
             raise RuntimeError(f"invalid number of data points ({n})")
         return _fourier(name, input, None if n is None else (n,), (dim,), norm)

@@ -78,7 +78,9 @@ def norm(
     """``vector_norm`` over one dim or ``matrix_norm`` over two. By default, the 2-norm of all."""
     count = input.ndim if dim is None else len(dim)
     if count not in (1, 2) and (dim is not None or ord is not None):
-        raise RuntimeError(f"expected 1 or 2 dims, but got dim={dim} for shape {tuple(input.shape)}")
+        raise RuntimeError(
+            f"expected 1 or 2 dims, but got dim={dim} for shape {tuple(input.shape)}"
+        )
     if isinstance(ord, str) or (ord is not None and count == 2):
         return matrix_norm(input, ord, dim or (-2, -1), keepdim, dtype=dtype)
     return tp.linalg.vector_norm(input, 2 if ord is None else ord, dim, keepdim, dtype=dtype)
@@ -97,7 +99,9 @@ def cond(input: Tensor, p: Any = None) -> Tensor:
         return values[..., 0] / values[..., -1] if p == 2 else values[..., -1] / values[..., 0]
     inverse, info = inv_ex(input)
     singular = info != 0
-    product = matrix_norm(input, p) * matrix_norm(inverse.masked_fill(singular[..., None, None], 0), p)
+    product = matrix_norm(input, p) * matrix_norm(
+        inverse.masked_fill(singular[..., None, None], 0), p
+    )
     return product.masked_fill(singular | product.isnan(), math.inf)
 
 

@@ -100,7 +100,9 @@ def _iterate(state: SimpleNamespace, tracker: Any) -> tuple[Tensor, Tensor]:
     drop = state.fparams["ortho_tol_drop"]
     # Random vectors estimate the norms, so that the tolerance is relative.
     probe = tp.randn_like(state.X)
-    size_a, size_b = (lengths(times(probe)).sum() / lengths(probe).sum() for times in (A.matmul, metric))
+    size_a, size_b = (
+        lengths(times(probe)).sum() / lengths(probe).sum() for times in (A.matmul, metric)
+    )
     basis = _orthonormal(_orthonormal(state.X, metric, drop), metric, drop)
     if basis.size(1) < n:
         raise ValueError(f"X must have {n} independent columns, but has {basis.size(1)}")
@@ -130,7 +132,9 @@ def _iterate(state: SimpleNamespace, tracker: Any) -> tuple[Tensor, Tensor]:
     return E[:k], X[:, :k]
 
 
-def _with_gradient(E: Tensor, X: Tensor, A: Tensor, B: Tensor | None, largest: bool) -> tuple[Tensor, Tensor]:
+def _with_gradient(
+    E: Tensor, X: Tensor, A: Tensor, B: Tensor | None, largest: bool
+) -> tuple[Tensor, Tensor]:
     """The same eigenpairs, with the derivative of the exact ones."""
     A = (A + A.mT) / 2
     if B is None:

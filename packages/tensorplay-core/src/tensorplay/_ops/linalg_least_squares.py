@@ -113,7 +113,9 @@ def pinv(
     require_factorable(input, square=hermitian)
     if not input.numel():
         return input.mT.clone()
-    return _pinv(input, *_tolerances(input, atol, _one_of(rcond, rtol, "rcond and rtol")), hermitian)
+    return _pinv(
+        input, *_tolerances(input, atol, _one_of(rcond, rtol, "rcond and rtol")), hermitian
+    )
 
 
 @op(method=True, autocast="float32")
@@ -199,7 +201,9 @@ def lstsq(
     """
     method = "gelsy" if driver is None else driver.lower()
     if method not in ("gels", "gelsy", "gelsd", "gelss"):
-        raise RuntimeError(f"driver must be 'gels', 'gelsy', 'gelsd' or 'gelss', but got {driver!r}")
+        raise RuntimeError(
+            f"driver must be 'gels', 'gelsy', 'gelsd' or 'gelss', but got {driver!r}"
+        )
     require_factorable(input)
     if input.ndim - b.ndim not in (0, 1):
         raise RuntimeError(

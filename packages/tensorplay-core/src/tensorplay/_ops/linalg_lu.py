@@ -67,7 +67,9 @@ def _pivoted(matrices: Tensor, pivots: Tensor, undo: bool) -> Tensor:
     """``P.mT @ matrices``, or with ``undo``, ``P @ matrices``."""
     order = _row_order(pivots, matrices.size(-2)).unsqueeze(-1)
     order, matrices = tp.broadcast_tensors(order, matrices)
-    return tp.zeros_like(matrices).scatter(-2, order, matrices) if undo else matrices.gather(-2, order)
+    return (
+        tp.zeros_like(matrices).scatter(-2, order, matrices) if undo else matrices.gather(-2, order)
+    )
 
 
 def _triangles(LU: Tensor) -> tuple[Tensor, Tensor]:
@@ -169,7 +171,18 @@ def _getrs(out: Tensor, A: Tensor, B: Tensor, LU: Tensor, pivots: Tensor, adjoin
     batch, (n, columns) = out.shape[:-2], out.shape[-2:]
     factors = read_only(LU, batch), n, read_only(pivots, batch, 1)
     form = "CT"[not B.is_complex()] if adjoint else "N"
-    run("getrs", B.dtype, batch, form, n, columns, *factors, out.copy_(B), n, scratch(B, 1, tp.int32))
+    run(
+        "getrs",
+        B.dtype,
+        batch,
+        form,
+        n,
+        columns,
+        *factors,
+        out.copy_(B),
+        n,
+        scratch(B, 1, tp.int32),
+    )
 
 
 @host_kernel(_lu_solve)
@@ -223,7 +236,9 @@ def solve_ex(
     LU, pivots, info = _factors(A, check_errors)
     if holds_vectors(A, B):
         if not left:
-            raise RuntimeError(f"with left=False, B cannot be vectors, but has shape {tuple(B.shape)}")
+            raise RuntimeError(
+                f"with left=False, B cannot be vectors, but has shape {tuple(B.shape)}"
+            )
         return _solve(A, B.unsqueeze(-1), LU, pivots, False).squeeze(-1), info
     require_matrices(B)
     return _solve(A, B, LU, pivots, False) if left else _solve(A, B.mH, LU, pivots, True).mH, info

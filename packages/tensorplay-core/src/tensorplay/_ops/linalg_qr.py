@@ -46,7 +46,11 @@ geqrf.vjp(input=no_derivative("geqrf has no derivative; use linalg.qr"))
 def _check_reflectors(vectors: Tensor, tau: Tensor) -> None:
     require_factorable(vectors)
     require_same_dtype(vectors, tau)
-    if not tau.ndim or tau.shape[:-1] != vectors.shape[:-2] or tau.size(-1) > min(vectors.shape[-2:]):
+    if (
+        not tau.ndim
+        or tau.shape[:-1] != vectors.shape[:-2]
+        or tau.size(-1) > min(vectors.shape[-2:])
+    ):
         raise RuntimeError(
             f"tau must have the input's batch dims and at most one value per diagonal element, "
             f"but the shapes are {tuple(vectors.shape)} and {tuple(tau.shape)}"
@@ -148,7 +152,9 @@ def _qr_vjp(grads: Any, outs: Any) -> Tensor:
     Q, R = outs
     k, n = R.shape[-2:]
     if k > n:
-        raise RuntimeError("the complete QR of a matrix with more rows than columns has no derivative")
+        raise RuntimeError(
+            "the complete QR of a matrix with more rows than columns has no derivative"
+        )
     by_q, by_r = (
         tp.zeros_like(out) if grad is None else grad for grad, out in zip(grads, outs, strict=True)
     )

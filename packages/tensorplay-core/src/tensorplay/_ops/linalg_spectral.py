@@ -8,7 +8,15 @@ from typing import Any
 import tensorplay as tp
 from tensorplay._C import Tensor
 from tensorplay._families import shaped
-from tensorplay._lapack import Work, by_columns, copy_by_columns, new_info, new_matrices, run, scratch
+from tensorplay._lapack import (
+    Work,
+    by_columns,
+    copy_by_columns,
+    new_info,
+    new_matrices,
+    run,
+    scratch,
+)
 from tensorplay._ops._matrices import (
     _require_success,
     diagonal_of,

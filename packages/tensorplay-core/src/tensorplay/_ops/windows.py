@@ -169,7 +169,9 @@ def general_hamming(
     requires_grad: bool = False,
 ) -> Tensor:
     """``general_cosine`` with the weights ``alpha`` and ``1 - alpha``."""
-    return _signal_window(_cosines((alpha, 1 - alpha)), M, sym, dtype, layout, device, requires_grad)
+    return _signal_window(
+        _cosines((alpha, 1 - alpha)), M, sym, dtype, layout, device, requires_grad
+    )
 
 
 @op(namespace="signal.windows")

@@ -118,7 +118,11 @@ row("linalg.qr", *ANY_SHAPE, call(regular(2, 3), "complete"))
 row("linalg.qr", call(regular(4, 2), "complete"), call(regular(4, 2), "r"), order=0)
 row("qr", call(regular(4, 3)))
 row("geqrf", *ANY_SHAPE, order=0)
-row("linalg.householder_product orgqr", call(T(2, 4, 3), T(2, 2, low=-1, high=1)), call(T(3, 3), T(0)))
+row(
+    "linalg.householder_product orgqr",
+    call(T(2, 4, 3), T(2, 2, low=-1, high=1)),
+    call(T(3, 3), T(0)),
+)
 row(
     "ormqr",
     *(
@@ -145,7 +149,9 @@ row(
     *(call(T(*shape), False) for shape in ((2, 3, 3), (4, 2), (2, 4))),
     call(T(3, 3)),
     call(T(0, 2)),
-    run=through("linalg.svd", after=lambda U, S, Vh: (U.abs(), S, Vh.abs(), U @ Vh[..., : U.size(-1), :])),
+    run=through(
+        "linalg.svd", after=lambda U, S, Vh: (U.abs(), S, Vh.abs(), U @ Vh[..., : U.size(-1), :])
+    ),
     tolerance=40,
 )
 row("svd", call(T(2, 4, 3)), run=through("svd", after=lambda U, S, V: (S, U @ V.mH)))
@@ -165,7 +171,11 @@ row(
     call(regular(2, 4), T(2, 3), driver="gelsd"),
     run=through("linalg.lstsq", after=lambda solution, residuals, *rest: (solution, residuals)),
 )
-row("linalg.lstsq", *(call(T(2, 5, 3), T(2, 5), driver=name) for name in ("gels", "gelsd", "gelss")), order=0)
+row(
+    "linalg.lstsq",
+    *(call(T(2, 5, 3), T(2, 5), driver=name) for name in ("gels", "gelsd", "gelss")),
+    order=0,
+)
 
 ORDERS = ("fro", "nuc", 1, -1, 2, -2, math.inf, -math.inf)
 row("linalg.matrix_norm", *(call(regular(2, 3, 3), order) for order in ORDERS))
@@ -175,7 +185,14 @@ row("linalg.matrix_norm", call(T(2, 3, 4), 1, (2, 0), True), call(T(2, 3, 4), "n
 row("linalg.norm", call(T(2, 3, 4)), call(T(3, 4), 1), call(T(3, 4), 3, 1, True), call(T(5), -1))
 row("linalg.matrix_norm", call(T(3, 4), 2, dtype=tp.float64), dtypes=FULL)
 row("matrix_power", *(call(regular(2, 3, 3), n) for n in (0, 1, 2, 5, -3)), tolerance=100)
-row("matrix_exp", call(T(2, 3, 3)), call(T(3, 3, low=0, high=0.1)), call(T(1, 1)), call(T(0, 0)), tolerance=40)
+row(
+    "matrix_exp",
+    call(T(2, 3, 3)),
+    call(T(3, 3, low=0, high=0.1)),
+    call(T(1, 1)),
+    call(T(0, 0)),
+    tolerance=40,
+)
 row("linalg.multi_dot", call([T(3), T(3, 5), T(5, 2), T(2, 4)]), call([T(2, 3), T(3)]))
 row("linalg.vecdot", call(T(3, 4), T(4)), call(T(3, 4), T(3, 1), dim=0), dtypes=INEXACT)
 row("linalg.cross cross", call(T(2, 3), T(1, 3)), call(T(3, 2), T(3, 2), dim=0), dtypes=NUMBERS)
@@ -186,7 +203,12 @@ row("linalg.vander", call(T(2, 3)), call(T(4), N=2), dtypes=(*REAL_AND_COMPLEX, 
 for name in ("svd_lowrank", "pca_lowrank"):
     rebuilt = through(name, after=lambda U, S, V: (S, (U * S.unsqueeze(-2)) @ V.mH))
     row(name, call(regular(2, 5, 3), 3), run=rebuilt, seeded=True, dtypes=("float64",))
-row("svd_lowrank", call(regular(3, 5), 3, M=T(5, low=0, high=1)), run=through("svd_lowrank", after=lambda U, S, V: S), seeded=True)
+row(
+    "svd_lowrank",
+    call(regular(3, 5), 3, M=T(5, low=0, high=1)),
+    run=through("svd_lowrank", after=lambda U, S, V: S),
+    seeded=True,
+)
 row(
     "lobpcg",
     call(dominant(9, 9), 2, tol=1e-12),

@@ -207,3 +207,9 @@ def test_transforms_leave_their_input_alone_and_take_empty_batches():
         transform(signal)
     assert signal.equal(before)
     assert tp.fft.rfft(tp.ones(0, 6)).shape == (0, 4)
+
+
+def test_istft_undoes_stft_with_a_complex_window():
+    signal, window = random(40, dtype=tp.complex128), random(8, dtype=tp.complex128)
+    spectra = tp.stft(signal, 8, 2, window=window)
+    assert_near(tp.istft(spectra, 8, 2, window=window, return_complex=True), signal)

@@ -6,7 +6,6 @@ import warnings
 
 import tensorplay as tp
 from tensorplay._C import Tensor
-from tensorplay._ops._common import conjugate
 from tensorplay._ops._matrices import _require_success, require_inexact
 from tensorplay._ops.fourier import resized
 from tensorplay._registry import op
@@ -94,7 +93,7 @@ def istft(
     length: int | None = None,
     return_complex: bool = False,
 ) -> Tensor:
-    """The signal whose ``stft`` is nearest to the input, cut or padded to ``length`` if given."""
+    """The signal with this ``stft``, by overlap-add, cut or padded to ``length`` if given."""
     if not input.is_complex() or input.ndim not in (2, 3) or not input.numel():
         raise RuntimeError(
             f"expected a complex 2D or 3D tensor that is not empty, "
@@ -113,8 +112,8 @@ def istft(
         )
     transform = tp.fft.ifft if return_complex else tp.fft.irfft
     frames = transform(input.mT, n_fft, norm="ortho" if normalized else None)
-    signal = _overlap_add(frames * conjugate(window), hop)
-    envelope = _overlap_add((window * conjugate(window)).expand(count, -1), hop)
+    signal = _overlap_add(frames * window, hop)
+    envelope = _overlap_add((window * window).expand(count, -1), hop)
     start = n_fft // 2 if center else 0
     end = signal.size(-1) - start if length is None else start + length
     if end <= start:

@@ -30,9 +30,9 @@ def _sketched_svd(
     m, n = A.shape[-2:]
     if m < n:
         times, adjoint_times = adjoint_times, times
-    basis = tp.linalg.qr(times(tp.randn(min(m, n), q, dtype=A.dtype, device=A.device))).Q
+    basis = tp.linalg.qr(times(tp.randn(min(m, n), q, dtype=A.dtype, device=A.device)))[0]
     for _ in range(niter):
-        basis = tp.linalg.qr(times(tp.linalg.qr(adjoint_times(basis)).Q)).Q
+        basis = tp.linalg.qr(times(tp.linalg.qr(adjoint_times(basis))[0]))[0]
     short, S, rotation = tp.linalg.svd(adjoint_times(basis), full_matrices=False)
     long = basis @ rotation.mH
     return (short, S, long) if m < n else (long, S, short)

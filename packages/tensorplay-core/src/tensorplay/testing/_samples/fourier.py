@@ -1,5 +1,7 @@
 """Fourier transforms and windows."""
 
+from typing import Any
+
 import tensorplay as tp
 from tensorplay.testing._table import FULL, T, call, case, positive
 
@@ -44,11 +46,12 @@ case(
 case("hamming_window", call(6, True, 0.6, 0.3), **ONCE)
 case("kaiser_window", call(6, False, 4.5), **ONCE)
 
-for name, options in {
+WINDOWS: dict[str, Any] = {
     **{name: {} for name in ("bartlett", "blackman", "cosine", "hamming", "hann", "nuttall")},
     **{"exponential": {"tau": 2}, "gaussian": {"std": 1.5}, "kaiser": {"beta": 5}},
     **{"general_cosine": {"a": [0.5, 0.3, 0.1]}, "general_hamming": {"alpha": 0.6}},
-}.items():
-    calls = [call(M, sym=sym, **options) for M in (0, 1, 5, 6) for sym in (True, False)]
-    case(f"signal.windows.{name}", *calls, call(4, dtype=tp.float64, **options), **ONCE)
+}
+for name, options in WINDOWS.items():
+    sizes = [call(M, sym=sym, **options) for M in (0, 1, 5, 6) for sym in (True, False)]
+    case(f"signal.windows.{name}", *sizes, call(4, dtype=tp.float64, **options), **ONCE)
 case("signal.windows.exponential", call(5, center=1, sym=False), **ONCE)

@@ -14,11 +14,13 @@ REAL_AND_COMPLEX = ("float32", "float64", "complex128")
 
 def regular(*shape: int) -> T:
     """Well-conditioned, with the large elements off the diagonal so that rows get swapped."""
-    return T(*shape, low=-1, high=1, shaped=lambda array: array + 3 * np.eye(*shape[-2:])[::-1])
+    return T(
+        *shape, low=-1, high=1, shaped=lambda array: array + 3 * np.eye(shape[-2], shape[-1])[::-1]
+    )
 
 
 def dominant(*shape: int) -> T:
-    return T(*shape, low=-1, high=1, shaped=lambda array: array + 4 * np.eye(*shape[-2:]))
+    return T(*shape, low=-1, high=1, shaped=lambda array: array + 4 * np.eye(shape[-2], shape[-1]))
 
 
 def row(names: str, *calls: call, **options: Any) -> None:

@@ -185,8 +185,13 @@ def lobpcg(
     """
     require_matrices(A, square=True)
     A, batch, m = _inexact(A), A.shape[:-2], A.size(-1)
-    k = (1 if X is None else X.size(-1)) if k is None else k
-    n = X.size(-1) if X is not None else k if n is None else n
+    if X is not None:
+        if X.shape[-2:-1] != (m,) or n not in (None, X.size(-1)):
+            raise ValueError(f"X must have {m} rows and n={n} columns, but is {tuple(X.shape)}")
+        n = X.size(-1)
+    if k is None:
+        k = 1 if X is None else X.size(-1)
+    n = n or k
     if A.is_complex():
         raise NotImplementedError(f"expected a real matrix, but got {A.dtype}")
     if not 0 < k <= n <= m // 3:

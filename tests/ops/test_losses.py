@@ -227,6 +227,10 @@ def bag(indices, offsets, **options):
     return F.embedding_bag(tp.tensor(indices), tp.ones(3, 2), tp.tensor(offsets), **options)
 
 
+def attend(*args, **options):
+    return F.scaled_dot_product_attention(*tp.ones(3, 1, 2, 2), *args, **options)
+
+
 def ctc(targets, steps, lengths, **options):
     return F.ctc_loss(tp.zeros(4, 1, 3), tp.tensor(targets), steps, lengths, **options)
 
@@ -251,6 +255,8 @@ def ctc(targets, steps, lengths, **options):
         (lambda: F.gaussian_nll_loss(tp.ones(1), tp.ones(1), -1.0), ValueError, "is -1"),
         (lambda: F.multi_margin_loss(tp.ones(3), tp.tensor(3)), RuntimeError, "is 3"),
         (lambda: F.mse_loss(tp.ones(1), tp.ones(1), reduction="batchmean"), ValueError, "batch"),
+        (lambda: attend(tp.ones(3, 2, 2)), RuntimeError, "attn_mask of shape"),
+        (lambda: attend(dropout_p=2), RuntimeError, "got 2"),
         (lambda: tp.kl_div(tp.ones(1), tp.ones(1), 3), ValueError, "got 3"),
         (lambda: tp.cdist(tp.ones(2, 2), tp.ones(2, 2), -1), RuntimeError, "got -1"),
         (lambda: tp.nn.LinearCrossEntropyOptions(batch_chunk_size=0), ValueError, "got 0"),

@@ -113,6 +113,8 @@ DRAWS = [
     lambda fw, n, t: fw.empty(n, dtype=fw.int64).random_(-7, None),
     lambda fw, n, t: fw.empty(n, dtype=t).random_(),
     lambda fw, n, t: fw.randperm(n),
+    lambda fw, n, t: fw.rand(n, out=fw.empty(n, dtype=t)),
+    lambda fw, n, t: fw.normal(fw.ones(n, dtype=t), 2.0, out=fw.empty(n, dtype=t)),
     lambda fw, n, t: fw.empty(n, dtype=t).exponential_(2),
     lambda fw, n, t: fw.empty(n, dtype=t).cauchy_(),
     lambda fw, n, t: fw.empty(n, dtype=t).log_normal_(),
@@ -175,9 +177,9 @@ def test_normal_and_poisson_pass_no_gradient():
 
 def test_every_sampler_leaves_the_default_generator_alone_if_given_another():
     own, before, x = tp.Generator(), tp.get_rng_state(), tp.ones(5)
-    for name in "uniform_ normal_ exponential_ cauchy_ log_normal_ bernoulli_ random_".split():
+    for name in ["uniform_", "normal_", "exponential_", "cauchy_", "log_normal_", "bernoulli_", "random_"]:
         getattr(x.clone(), name)(generator=own)
-    for name in "rand_like randn_like bernoulli normal poisson _sample_dirichlet".split():
+    for name in ["rand_like", "randn_like", "bernoulli", "normal", "poisson", "_sample_dirichlet"]:
         getattr(tp, name)(x, generator=own)
     x.clone().geometric_(0.5, generator=own)
     tp.binomial(x, x / 2, own)

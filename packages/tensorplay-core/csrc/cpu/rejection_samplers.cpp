@@ -150,10 +150,18 @@ TP_KERNEL(_rrelu_slopes) {
   require_fit(call[0].tensor().numel == out.numel);
   const Dense<double> input(call[0].tensor()), result(out, Dense<double>::Use::Write);
   const double lower = call[1].real(), span = call[2].real() - lower;
-  Generator generator(call[3]);
+  // Listed first and without branches, as the signs cannot be predicted.
+  const Buffer<i64> leaking(out.numel);
+  i64 count = 0;
   for (i64 i = 0; i < out.numel; ++i) {
-    result.data()[i] = input.data()[i] <= 0 ? generator.uniform() * span + lower : 1;
+    result.data()[i] = 1, leaking[count] = i;
+    count += input.data()[i] <= 0;
   }
+  Generator(call[3]).generate(count, 2, Generator::Work::Light, [&](auto* words, i64 first, i64 n) {
+    for (i64 i = 0; i < n; ++i) {
+      result.data()[leaking[first + i]] = unit<double>(words, i) * span + lower;
+    }
+  });
   result.write_back();
   return true;
 }

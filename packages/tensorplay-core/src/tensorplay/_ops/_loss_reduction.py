@@ -42,6 +42,6 @@ def loss_dtype(losses: Tensor, first: Tensor, *others: Tensor) -> DType:
     """The dtype that ``losses`` would have, had these inputs not been widened."""
     dtype = first.dtype
     for other in others:
-        if other.dtype is not dtype and (other.ndim or not dtype.is_floating_point):
+        if other.dtype is not dtype:
             dtype = promote_types(dtype, other.dtype)
     return dtype if dtype.is_floating_point and dtype.itemsize < 4 else losses.dtype

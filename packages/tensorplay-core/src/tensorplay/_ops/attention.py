@@ -31,6 +31,11 @@ def _weights(
     """How much each query attends to each key, and the log of each row's normaliser."""
     scores = widened(query) @ widened(key).mT * scale
     if mask is not None:
+        if _C.broadcast(mask.shape, scores.shape) != tuple(scores.shape):
+            raise RuntimeError(
+                f"attn_mask of shape {tuple(mask.shape)} does not broadcast to the scores' "
+                f"{tuple(scores.shape)}"
+            )
         scores = scores.where(mask, -math.inf) if mask.dtype is tp.bool else scores + mask
     if is_causal:
         scores = scores.where(
@@ -130,6 +135,8 @@ def scaled_dot_product_attention(
     a key and value head. Memory is linear in the sequence, except with dropout or a learned mask.
     """
     _check(query, key, value, attn_mask, enable_gqa)
+    if not 0 <= dropout_p <= 1:
+        raise RuntimeError(f"dropout_p has to be between 0 and 1, but got {dropout_p}")
     if scale is None:
         scale = 1 / math.sqrt(query.size(-1) or 1)
     q, k, v = tuple(query.shape), tuple(key.shape), tuple(value.shape)

@@ -11,6 +11,7 @@ from tensorplay._families import like_input, shaped
 from tensorplay._ops._common import require_floating, require_same_dtype, widened, wrap_dim
 from tensorplay._ops.losses import _floored
 from tensorplay._registry import op
+from tensorplay._types import DType, Ints
 
 #: Up to how many rows each ``compute_mode`` subtracts, which is slower than a product but exact.
 _MOST_ROWS_TO_SUBTRACT = {
@@ -48,17 +49,35 @@ def pairwise_distance(
     return tp.linalg.vector_norm(x1 - x2 + float(eps), p, -1, keepdim)
 
 
-@op(shaped(lambda x1, x2, p: ((*x1.shape[:2], x2.size(1)), x1.dtype)))
-def _distances(x1: Tensor, x2: Tensor, p: float) -> Tensor:
-    """Between the rows of two batches of matrices."""
+def _distances_output(x1: Tensor, x2: Tensor | None, p: float) -> tuple[Ints, DType]:
+    batch, rows, _ = x1.shape
+    return (rows * (rows - 1) // 2,) if x2 is None else (batch, rows, x2.size(1)), x1.dtype
+
+
+def _later_pairs(points: Tensor) -> tuple[Tensor, ...]:
+    return tp.triu_indices(points.size(1), points.size(1), 1, device=points.device).unbind()
+
+
+@op(shaped(_distances_output))
+def _distances(x1: Tensor, x2: Tensor | None, p: float) -> Tensor:
+    """Between the rows of two batches of matrices, or from each row of one matrix to later ones."""
+    if x2 is None:
+        return _distances(x1, x1, p)[0][_later_pairs(x1)]
     gaps = x1.unsqueeze(2) - x2.unsqueeze(1)
     return tp.linalg.vector_norm(gaps, p, 3) if x1.size(2) else gaps.sum(3)
 
 
+def _symmetric(values: Tensor, points: Tensor) -> Tensor:
+    upper = values.new_zeros((points.size(1),) * 2).index_put(_later_pairs(points), values)
+    return (upper + upper.mT).unsqueeze(0)
+
+
 @op(shaped(lambda grad, x1, *rest: x1))
 def _distances_backward(
-    grad: Tensor, x1: Tensor, x2: Tensor, distances: Tensor, p: float
+    grad: Tensor, x1: Tensor, x2: Tensor | None, distances: Tensor, p: float
 ) -> Tensor:
+    if x2 is None:
+        return _distances_backward(_symmetric(grad, x1), x1, x1, _symmetric(distances, x1), p)
     gaps, lengths = x1.unsqueeze(2) - x2.unsqueeze(1), distances.unsqueeze(3)
     if p in (0, math.inf):
         slopes = gaps.sign() * ((gaps.abs() == lengths) & bool(p))
@@ -136,6 +155,4 @@ def pdist(input: Tensor, p: float = 2.0) -> Tensor:
     if input.ndim != 2:
         raise RuntimeError(f"expected a 2-D tensor, but got shape {tuple(input.shape)}")
     _check_points(p, input)
-    points, count = widened(input).unsqueeze(0), len(input)
-    first, second = tp.triu_indices(count, count, 1, device=input.device)
-    return _distances(points, points, p)[0][first, second].to(input.dtype)
+    return _distances(widened(input).unsqueeze(0), None, p).to(input.dtype)

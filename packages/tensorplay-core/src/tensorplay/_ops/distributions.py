@@ -96,17 +96,20 @@ def normal(
         made = normal_(_empty(size, None, dtype, device), mean, std, generator=generator)
         return finish(made, layout, requires_grad, pin_memory)
     tensors = [each for each in (mean, std) if isinstance(each, Tensor)]
-    if not tensors or any((dtype, layout, device, requires_grad, pin_memory)):
-        raise TypeError("expected a size, or else a tensor as mean or std and no factory keywords")
+    if not tensors:
+        raise TypeError(f"expected a size, since mean={mean} and std={std} are both numbers")
     # Drawing over the parameters joins the result to their graph.
-    model = (tensors[0] if len(tensors) == 1 else (mean + std).to(tensors[0].dtype)).contiguous()
+    model = tensors[0] if len(tensors) == 1 else mean + std
+    model = model.to(device or model.device, dtype or tensors[0].dtype).contiguous()
     center = mean.detach() if isinstance(mean, Tensor) else mean
     if not isinstance(std, Tensor):
-        return _normal(model, 0, std, _state_of(generator)).add_(center)
-    if std.is_complex():
+        made = _normal(model, 0, std, _state_of(generator))
+    elif std.is_complex():
         raise RuntimeError(f"std must be real, but has dtype {std.dtype}")
-    require_within("std", std, 0)
-    return _normal(model, 0, 1, _state_of(generator)).mul_(std.detach()).add_(center)
+    else:
+        require_within("std", std, 0)
+        made = _normal(model, 0, 1, _state_of(generator)).mul_(std.detach())
+    return finish(made.add_(center), layout, requires_grad, pin_memory)
 
 
 @op(method=True)

@@ -205,7 +205,8 @@ def _pool_bags(
             raise ValueError("mode='max' supports neither scale_grad_by_freq nor sparse")
         winners = _bag_argmax(weight, rows, bags, kept, count)
         found, winners = winners >= 0, winners.clamp(min=0)
-        return weight.gather(0, winners).where(found, 0), winners
+        table = weight if len(weight) else weight.sum(0, True)
+        return table.gather(0, winners).where(found, 0), winners
     sums = _bag_sums(weight, rows, bags, kept, count, scales, by_frequency, sparse)
     if mode == "mean":
         sizes = _bag_sizes(bags, count, kept).clamp(min=1).unsqueeze(1)
@@ -226,6 +227,8 @@ def _bags_by_offsets(
         raise RuntimeError("include_last_offset needs at least one offset, but there are none")
     bags = _bag_of_each(len(rows), as_index(offsets))
     kept = None if padding is None else rows != padding
+    if not len(offsets):
+        return bags + 1, 0, bags >= 0
     if include_last_offset:
         kept = bags < count if kept is None else kept & (bags < count)
     return bags, count, kept

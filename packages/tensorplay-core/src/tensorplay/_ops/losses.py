@@ -103,12 +103,13 @@ def smooth_l1_loss(
     """The absolute error, rounded off to a parabola within ``beta`` of zero."""
     if not beta >= 0:
         raise RuntimeError(f"beta cannot be negative, but got {beta}")
+    if not beta:
+        return l1_loss(input, target, size_average, reduce, reduction)
     errors = _errors(input, target)
-    if beta:
-        require_floating(errors)
-    losses = _huber(errors, beta) / beta if beta else errors.abs()
+    require_floating(errors)
     reduction = chosen_reduction(size_average, reduce, reduction)
-    return reduced(losses, reduction, loss_dtype(losses, input, target))
+    losses = reduced(_huber(errors, beta), reduction, errors.dtype) / beta
+    return losses.to(loss_dtype(losses, input, target))
 
 
 def _require_same_shape(input: Tensor, target: Tensor) -> None:

@@ -1,4 +1,7 @@
-"""The top-level twins of the losses, whose reduction is a number: 0 none, 1 mean, 2 sum."""
+"""The top-level twins of the losses, whose reduction is a number: 0 none, 1 mean, 2 sum.
+
+The default is 0, which is what a call from Python gets in PyTorch, whatever its schemas say.
+"""
 
 from __future__ import annotations
 

@@ -8,6 +8,7 @@ from typing import Any
 
 import tensorplay as tp
 from tensorplay import Tensor
+from tensorplay._ops._common import widened
 from tensorplay._ops.attention import scaled_dot_product_attention
 from tensorplay._ops.dropout import dropout
 from tensorplay._ops.products import linear
@@ -183,9 +184,9 @@ def multi_head_attention_forward(
     dropout_p = dropout_p if training else 0.0
     weights = None
     if need_weights:
-        scores = (q / math.sqrt(q.shape[-1])) @ k.transpose(-2, -1)
-        weights = softmax(scores if mask is None else scores + mask.to(scores.dtype), -1)
-        weights = dropout(weights, dropout_p, True)
+        q = q / math.sqrt(q.shape[-1])
+        scores = q @ k.mT if mask is None else (widened(q) @ widened(k).mT + mask).to(q.dtype)
+        weights = dropout(softmax(scores, -1), dropout_p, True)
         mixed = weights @ v
         weights = weights.mean(1) if average_attn_weights else weights
         weights = weights if batched else weights.squeeze(0)

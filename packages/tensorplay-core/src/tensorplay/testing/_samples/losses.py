@@ -166,7 +166,13 @@ case(
 )
 case("cdist", call(T(3, 5), T(4, 5), compute_mode="use_mm_for_euclid_dist"), dtypes=FULL)
 case(
-    "pdist", *(call(T(5, 3), p) for p in _ORDERS), call(T(1, 3)), dtypes=FULL, order=1, tolerance=2
+    "pdist",
+    *(call(T(5, 3), p) for p in _ORDERS),
+    call(T(1, 3)),
+    call(T(133, 2)),
+    dtypes=FULL,
+    order=1,
+    tolerance=2,
 )
 
 case(F + "embedding", call(index(2, 5, high=6), T(6, 3)))
@@ -184,6 +190,7 @@ case(
     *(call(index(9, high=6), T(6, 3), _OFFSETS, mode=mode) for mode in ("sum", "mean", "max")),
     call(index(3, 4, high=6), T(6, 3), mode="sum", per_sample_weights=T(3, 4)),
     call(index(7, high=6), T(6, 3), _OFFSETS, include_last_offset=True),
+    call(index(0, high=1), T(2, 3), index(0, high=1)),
     *(call(index(4, 2, high=3), T(3, 2), mode=mode, padding_idx=-1) for mode in ("mean", "max")),
     tolerance=2,
 )

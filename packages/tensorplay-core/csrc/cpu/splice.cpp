@@ -11,11 +11,17 @@
 namespace tp::cpu {
 namespace {
 
-constexpr i64 kConstant = -1;  // as a run's start or a row's offset: nothing of the input
+constexpr i64 kConstant = -1;  // as a run's start or a band's plain offset: nothing of the input
 constexpr i64 kGrainBytes = 65536;
+constexpr i64 kBandBytes = 8192;  // stays in the first-level cache while each run is written
 
 struct Run {
   i64 length, start, step;
+};
+
+// Rows that lie evenly apart in both tensors.
+struct Band {
+  i64 rows, offset, stride, plain_offset, plain_stride;
 };
 
 // Strides are for the spliced tensor and the plain one that its runs come from.
@@ -61,9 +67,9 @@ class Splicing {
   // Rows in different blocks of this many never come from the same place.
   i64 block_rows() const { return dims_[0].is_whole ? rows() / dims_[0].size : rows(); }
 
-  // Calls `body(offset, plain offset or kConstant)` for the rows in [begin, end).
+  // Calls `body(band)` for bands of at most `most` rows that cover the rows in [begin, end).
   template <class Body>
-  void each_row(i64 begin, i64 end, const Body& body) const {
+  void each_band(i64 begin, i64 end, i64 most, const Body& body) const {
     const Dim& last = dims_[dims_.size() - 2];
     while (begin < end) {
       i64 at = 0, from = 0, row = begin % last.size, rest = begin / last.size;
@@ -73,10 +79,17 @@ class Splicing {
         at += position * dims_[i].stride, from += source * dims_[i].plain_stride;
         constant |= source == kConstant;
       }
-      for (; row < last.size && begin < end; ++row, ++begin) {
-        const i64 source = constant ? kConstant : last.source(row);
-        body(at + row * last.stride,
-             source == kConstant ? kConstant : from + source * last.plain_stride);
+      i64 top = 0;
+      for (const Run& run : last.runs) {
+        for (const i64 bottom = top + run.length; row < bottom && begin < end;) {
+          const i64 count = std::min({bottom - row, end - begin, most});
+          const i64 source = from + (run.start + (row - top) * run.step) * last.plain_stride;
+          body(Band{count, at + row * last.stride, last.stride,
+                    constant || run.start == kConstant ? kConstant : source,
+                    run.step * last.plain_stride});
+          row += count, begin += count;
+        }
+        top += run.length;
       }
     }
   }
@@ -125,18 +138,34 @@ class Splicing {
   std::vector<Dim> dims_;
 };
 
+// Steps count elements, and may be negative.
 template <class T>
-void copy_run(T* __restrict to, const T* __restrict from, i64 step, i64 count) {
-  if (count == 1) {
-    *to = *from;
-  } else if (step == 1) {
-    std::memcpy(to, from, count * sizeof(T));
-  } else if (step == -1) {
-    for (i64 i = 0; i < count; ++i) to[i] = from[-i];
-  } else if (step == 0) {
-    std::fill_n(to, count, *from);
-  } else {
-    for (i64 i = 0; i < count; ++i) to[i] = from[i * step];
+struct Source {
+  const T* data;
+  i64 row_step, step;
+};
+
+template <class T>
+void copy_block(T* __restrict to, i64 row_stride, Source<T> source, i64 rows, i64 columns) {
+  const T* __restrict from = source.data;
+  const i64 step = source.step, row_step = source.row_step;
+  if (columns <= 4) {
+    for (; columns--; ++to, from += step) {
+#pragma GCC unroll 4
+      for (i64 row = 0; row < rows; ++row) to[row * row_stride] = from[row * row_step];
+    }
+    return;
+  }
+  for (; rows--; to += row_stride, from += row_step) {
+    if (step == 1) {
+      std::memcpy(to, from, columns * sizeof(T));
+    } else if (step == -1) {
+      for (i64 i = 0; i < columns; ++i) to[i] = from[-i];
+    } else if (step == 0) {
+      std::fill_n(to, columns, T(*from));
+    } else {
+      for (i64 i = 0; i < columns; ++i) to[i] = from[i * step];
+    }
   }
 }
 
@@ -148,23 +177,26 @@ void splice(const Splicing& splicing, T* out, const T* input, const T* constant)
   const i64 rows = splicing.rows(), parts = rows < 8 ? std::clamp<i64>(width / grain, 1, 8) : 1;
   parallel_tasks(parts, [&](i64 part) {
     const i64 left = width / parts * part, right = part + 1 == parts ? width : left + width / parts;
+    const auto copy_band = [&](const Band& band) {
+      const auto copy = [&](i64 first, i64 last, Source<T> source) {
+        copy_block(out + band.offset + first, band.stride, source, band.rows, last - first);
+      };
+      if (band.plain_offset == kConstant) return copy(left, right, {constant, 0, 0});
+      i64 column = 0;
+      for (const Run& run : columns.runs) {
+        const i64 first = std::max(column, left), last = std::min(column + run.length, right);
+        const i64 start = run.start + (first - column) * run.step;
+        column += run.length;
+        if (first >= last) continue;
+        copy(first, last,
+             run.start == kConstant
+                 ? Source<T>{constant, 0, 0}
+                 : Source<T>{input + band.plain_offset + start * columns.plain_stride,
+                             band.plain_stride, run.step * columns.plain_stride});
+      }
+    };
     parallel_for(rows, grain / width + 1, [&](i64 begin, i64 end) {
-      splicing.each_row(begin, end, [&](i64 at, i64 from) {
-        if (from == kConstant) return copy_run(out + at + left, constant, 0, right - left);
-        i64 column = 0;
-        for (const Run& run : columns.runs) {
-          const i64 first = std::max(column, left), last = std::min(column + run.length, right);
-          const i64 source = run.start + (first - column) * run.step;
-          column += run.length;
-          if (first >= last) continue;
-          if (run.start == kConstant) {
-            copy_run(out + at + first, constant, 0, last - first);
-          } else {
-            copy_run(out + at + first, input + from + source * columns.plain_stride,
-                     run.step * columns.plain_stride, last - first);
-          }
-        }
-      });
+      splicing.each_band(begin, end, kBandBytes / sizeof(T) / width + 1, copy_band);
     });
   });
 }
@@ -192,26 +224,30 @@ TP_KERNEL(_splice) {
 TP_KERNEL(_splice_backward) {
   const View &out = call.out(), &grad = call[0].tensor();
   const Splicing splicing(grad, out, call[1].ints());
-  const i64 size = size_of(out.dtype), zero = 0;
-  copy_view(out, {(char*)&zero, nullptr, nullptr, 1, 0, DType::Int64, true});
+  const i64 size = size_of(out.dtype);
+  i64 zero = 0;
+  copy_view(out, {reinterpret_cast<char*>(&zero), nullptr, nullptr, 1, 0, DType::Int64, true});
   if (!grad.numel) return true;
   const auto add = mover_for("sum", out.dtype).run;
   const Dim& columns = splicing.columns();
   const i64 block = splicing.block_rows();
-  parallel_for(splicing.rows() / block, kGrainBytes / (block * columns.size * size) + 1,
-               [&](i64 begin, i64 end) {
-                 splicing.each_row(begin * block, end * block, [&](i64 at, i64 to) {
-                   if (to == kConstant) return;
-                   for (const Run& run : columns.runs) {
-                     if (run.start != kConstant) {
-                       add(out.data + (to + run.start * columns.plain_stride) * size,
-                           run.step * columns.plain_stride, grad.data + at * size, columns.stride,
-                           run.length);
-                     }
-                     at += run.length * columns.stride;
-                   }
-                 });
-               });
+  const auto add_band = [&](const Band& band) {
+    for (i64 row = 0; band.plain_offset != kConstant && row < band.rows; ++row) {
+      char* to = out.data + (band.plain_offset + row * band.plain_stride) * size;
+      const char* from = grad.data + (band.offset + row * band.stride) * size;
+      for (const Run& run : columns.runs) {
+        if (run.start != kConstant) {
+          add(to + run.start * columns.plain_stride * size, run.step * columns.plain_stride, from,
+              columns.stride, run.length);
+        }
+        from += run.length * columns.stride * size;
+      }
+    }
+  };
+  const i64 grain = kGrainBytes / (block * columns.size * size) + 1;
+  parallel_for(splicing.rows() / block, grain, [&](i64 begin, i64 end) {
+    splicing.each_band(begin * block, end * block, INT64_MAX, add_band);
+  });
   return true;
 }
 

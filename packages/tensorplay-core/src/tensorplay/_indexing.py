@@ -8,9 +8,9 @@ from typing import Any, NamedTuple
 import tensorplay as tp
 from tensorplay._arguments import is_numpy
 from tensorplay._C import Tensor
-from tensorplay._ops.indexing import _index, _index_put, index_shape, unaliased
+from tensorplay._ops.indexing import _index, _index_put, as_value, index_shape, unaliased
 from tensorplay._registry import op
-from tensorplay._types import Tensors
+from tensorplay._types import Ints, Tensors
 
 
 class Selection(NamedTuple):
@@ -133,7 +133,24 @@ def _check_mask(mask: Tensor, view: Tensor, dim: int) -> None:
         )
 
 
+def _direct(tensor: Tensor, index: Any) -> Selection | None:
+    """The commonest case, which needs no view: whole dims, and then int64 tensors."""
+    entries = index if type(index) is tuple else (index,)
+    dim = 0
+    for at, entry in enumerate(entries):
+        if type(entry) is Tensor:
+            if entry.dtype is not tp.int64 or not entry.ndim or entry.device is not tensor.device:
+                return None
+        elif at == dim and type(entry) is slice and entry.start is entry.stop is entry.step is None:
+            dim += 1
+        else:
+            return None
+    return Selection(tensor, entries[dim:], dim) if dim < len(entries) <= tensor.ndim else None
+
+
 def read(tensor: Tensor, index: Any) -> Tensor:
+    if selection := _direct(tensor, index):
+        return _index(*selection, True)
     view, advanced = _split(tensor, _entries(index))
     return _index(*select(view, advanced), True) if advanced else view
 
@@ -144,7 +161,7 @@ def _as_values(value: Any, target: Tensor, ndim: int) -> Tensor:
             raise TypeError(
                 f"can't assign a {type(value).__name__} to a tensor; make it a tensor first"
             )
-        return tp.full((), value, dtype=target.dtype, device=target.device)
+        return as_value(value, target)
     while value.ndim > ndim and value.shape[0] == 1:
         value = value.squeeze(0)
     return value
@@ -158,6 +175,9 @@ def assign(view: Tensor, value: Any) -> None:
 
 
 def write(tensor: Tensor, index: Any, value: Any) -> None:
+    if selection := _direct(tensor, index):
+        _index_put.inplace(*put_arguments(selection, value, "assign"))
+        return None
     view, advanced = _split(tensor, _entries(index))
     if not advanced:
         return assign(view, value)
@@ -186,15 +206,18 @@ def put_arguments(selection: Selection, value: Any, reduce: str) -> tuple[Any, .
             f"Index put requires the source and destination dtypes match, got {view.dtype} "
             f"for the destination and {values.dtype} for the source"
         )
-    sizes = zip(values.shape[::-1], shape[::-1], strict=False)
-    if values.ndim > len(shape) or any(given not in (1, wanted) for given, wanted in sizes):
+    if values.ndim and values.shape != shape and not _broadcasts(values.shape, shape):
         raise RuntimeError(
             f"shape mismatch: value tensor of shape {list(values.shape)} cannot be broadcast "
             f"to indexing result of shape {list(shape)}"
         )
-    values = values.to(view.device, view.dtype) if not values.ndim else values
-    values, *kept = (unaliased(each, view) for each in (values, *indices))
-    return view, tuple(kept), values, dim, True, reduce
+    values = unaliased(values if values.ndim else values.type_as(view), view)
+    return view, [unaliased(each, view) for each in indices], values, dim, True, reduce
+
+
+def _broadcasts(shape: Ints, target: Ints) -> bool:
+    sizes = zip(shape[::-1], target[::-1], strict=False)
+    return len(shape) <= len(target) and all(given in (1, wanted) for given, wanted in sizes)
 
 
 @op(method=True, inplace=True, prepares=_index_put, autocast="promote")

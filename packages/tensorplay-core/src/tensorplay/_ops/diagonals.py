@@ -2,36 +2,46 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from typing import Any
 
 import tensorplay as tp
 from tensorplay._C import Tensor
+from tensorplay._families import shaped
 from tensorplay._ops._common import wrap_dim
 from tensorplay._ops.creation import finish
 from tensorplay._registry import op
 from tensorplay._types import Device, DType, Layout, Number
 
 
-def _triangle(input: Tensor, keep: Callable[[Any, Any], Tensor], diagonal: int) -> Tensor:
+def _matrices(input: Tensor, diagonal: int, lower: bool) -> Tensor:
     if input.ndim < 2:
         raise RuntimeError(
             f"the input must have at least 2 dimensions, but has shape {tuple(input.shape)}"
         )
-    rows, columns = (tp.arange(size, device=input.device) for size in input.shape[-2:])
-    return tp.where(keep(columns - diagonal, rows.unsqueeze(1)), input, False)
+    return input
+
+
+@op(shaped(_matrices))
+def _triangle(input: Tensor, diagonal: int, lower: bool) -> Tensor:
+    height, width = input.shape[-2:]
+    rows, columns = (tp.arange(size, device=input.device) for size in (height, width))
+    edge = rows.unsqueeze(1) + min(max(diagonal, -height), width)
+    return tp.where(columns <= edge if lower else columns >= edge, input, False)
+
+
+_triangle.vjp(input=lambda grad, diagonal, lower: _triangle(grad, diagonal, lower))
 
 
 @op(method=True, inplace=True)
 def tril(input: Tensor, diagonal: int = 0) -> Tensor:
     """Each matrix with zeros above a diagonal."""
-    return _triangle(input, tp.le, diagonal)
+    return _triangle(input, diagonal, True)
 
 
 @op(method=True, inplace=True)
 def triu(input: Tensor, diagonal: int = 0) -> Tensor:
     """Each matrix with zeros below a diagonal."""
-    return _triangle(input, tp.ge, diagonal)
+    return _triangle(input, diagonal, False)
 
 
 def _triangle_positions(

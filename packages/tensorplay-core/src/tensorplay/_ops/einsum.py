@@ -153,6 +153,9 @@ def _plan(equation: str, shapes: tuple[Ints, ...]) -> _Plan:
         steps, labels = _simplify(inputs[at], shape, needed)
         first.append(steps)
         terms.append(labels)
+    if len(shapes) == 1 and any(sizes[label] == 1 for label in set(inputs[0]) - set(output)):
+        # A sum of one term still copies, and widens integers.
+        first[0] += [("unsqueeze", (0,)), ("sum", (0,))]
     products = []
     for pair in _best_order(list(map(frozenset, terms)), frozenset(output), sizes)[1]:
         right, left = terms.pop(pair[1]), terms.pop(pair[0])

@@ -9,6 +9,8 @@ from tensorplay import _C
 from tensorplay._C import Tensor
 from tensorplay._families import shaped, update
 from tensorplay._ops._common import require_same_dtype, with_size, wrap_dim
+from tensorplay._ops.copies import fill
+from tensorplay._ops.creation import _empty
 from tensorplay._registry import op
 from tensorplay._types import Ints, Number, Operand, Tensors
 
@@ -17,7 +19,7 @@ def index_shape(input: Tensor, indices: Tensors, dim: int) -> Ints:
     """The shape of ``input`` indexed along ``dim``, ``dim + 1``, ... by one tensor each."""
     shapes, shape = [index.shape for index in indices], tuple(input.shape)
     try:
-        common = _C.broadcast(*shapes)
+        common = _C.broadcast(*shapes) if len(shapes) > 1 else shapes[0]
     except RuntimeError:
         listed = ", ".join(str(list(each)) for each in shapes)
         raise IndexError(
@@ -129,7 +131,7 @@ def unaliased(source: Tensor, target: Tensor) -> Tensor:
 
 def as_value(value: Operand, like: Tensor) -> Tensor:
     if not isinstance(value, Tensor):
-        return tp.full((), value, dtype=like.dtype, device=like.device)
+        return fill.inplace(_empty((), None, like.dtype, like.device), value)
     if value.ndim:
         raise RuntimeError(
             f"the value must be a 0-dimensional tensor, but has shape {tuple(value.shape)}"
@@ -304,17 +306,13 @@ def scatter_arguments(
     if not index.numel():
         index = index.view((0,) * max(input.ndim, 1))
         src = src.reshape(-1)[:0].view(index.shape)
+    if src.shape == index.shape:
+        return _at_least_1d(input), dim, index, src, reduce
     if src.ndim != index.ndim or any(a > b for a, b in zip(index.shape, src.shape, strict=True)):
         raise RuntimeError(
             f"an index of shape {tuple(index.shape)} does not fit a src of shape {tuple(src.shape)}"
         )
-    return (
-        _at_least_1d(input),
-        dim,
-        index,
-        src if src.shape == index.shape else src[tuple(map(slice, index.shape))],
-        reduce,
-    )
+    return _at_least_1d(input), dim, index, src[tuple(map(slice, index.shape))], reduce
 
 
 @op(method=True, inplace=True, prepares=_scatter)

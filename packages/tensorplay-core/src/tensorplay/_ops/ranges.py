@@ -48,6 +48,8 @@ def arange(
             raise ValueError(f"the step must be nonzero, but {step} is 0 as {dtype}")
         start, end, step, whole = int(start), int(end), int(step), True
     count = -((start - end) // step) if whole else math.ceil(min((end - start) / step, 2.0**63))
+    if dtype and not (dtype.is_floating_point or dtype.is_complex):
+        start, step = int(start), int(step)
     made = _empty((count,), None, dtype or (tp.int64 if whole else None), device)
     return finish(_arange.inplace(made, start, step), layout, requires_grad, pin_memory)
 
@@ -117,6 +119,14 @@ def linspace(
     """``steps`` evenly spaced values from ``start`` to ``end``, both included."""
     if dtype and not (dtype.is_floating_point or dtype.is_complex):
         start, end = (_whole(each) for each in (start, end))
+    elif (
+        steps > 1 and {type(start), type(end)} <= {int, float} and not (dtype and dtype.is_complex)
+    ):
+        made = _arange.inplace(
+            _empty((steps,), None, dtype, device), start, (end - start) / (steps - 1)
+        )
+        made[-1] = end
+        return finish(made, layout, requires_grad, pin_memory)
     points, dtype = _spaced(start, end, steps, dtype, device)
     return finish(points.to(dtype), layout, requires_grad, pin_memory)
 

@@ -6,6 +6,7 @@ import math
 import operator
 from typing import Any
 
+import tensorplay as tp
 from tensorplay import _C
 from tensorplay._C import Tensor
 from tensorplay._dtypes import dtype as dtype_class
@@ -134,7 +135,9 @@ export("Tensor", "imag", _part(imag))
 @op(method=True)
 def narrow(input: Tensor, dim: int, start: Operand, length: int) -> Tensor:
     """A view of ``length`` positions along a dim."""
-    if isinstance(start, Tensor) and (start.ndim or start.is_floating_point()):
+    if isinstance(start, Tensor) and (
+        start.ndim or start.is_floating_point() or start.dtype is tp.bool
+    ):
         raise RuntimeError(
             f"start must be a 0-dim integer, not {start.dtype} of shape {tuple(start.shape)}"
         )

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 import tensorplay as tp
 from tensorplay._C import Tensor
 from tensorplay._families import shaped
-from tensorplay._layouts import CHANNELS_LAST_RANK, strides_for, strides_in_order
+from tensorplay._layouts import strides_for, strides_in_order
 from tensorplay._ops._common import with_size, wrap_dim, wrap_dims
 from tensorplay._registry import op
 from tensorplay._types import DType, Ints, Number, Sizes
@@ -33,11 +33,8 @@ def _spliced_layout(
         return shape, input.dtype
     if keep_order:
         return shape, input.dtype, strides_in_order(shape, input.dim_order())
-    strides = strides_for(shape, input.memory_format()) if input.ndim in _RANKS else None
+    strides = strides_for(shape, input.memory_format()) if input.ndim in (4, 5) else None
     return (shape, input.dtype, strides) if strides else (shape, input.dtype)
-
-
-_RANKS = tuple(CHANNELS_LAST_RANK.values())
 
 
 def _sources(runs: Ints, shape: Ints, like: Tensor) -> Iterator[tuple[int, Tensor]]:
@@ -74,17 +71,27 @@ def _splice_backward(grad: Tensor, runs: Ints, shape: Ints) -> Tensor:
     return grad
 
 
-_splice.vjp(input=lambda grad, runs, input_shape: _splice_backward(grad, runs, input_shape))
+def _reversals(shape: Ints, dims: Ints) -> Ints:
+    runs: Ints = ()
+    for dim in dims:
+        runs += (dim, shape[dim], max(shape[dim] - 1, 0), -1)
+    return runs
+
+
+def _splice_gradient(grad: Tensor, runs: Ints, input_shape: Ints) -> Tensor:
+    if grad.shape == input_shape and runs == _reversals(input_shape, runs[::4]):
+        return _splice(grad, runs, 0, True)  # a flip undoes itself
+    return _splice_backward(grad, runs, input_shape)
+
+
+_splice.vjp(input=_splice_gradient)
 _splice_backward.vjp(grad=lambda grad, runs: _splice(grad, runs, 0, False))
 
 
 @op(method=True)
 def flip(input: Tensor, dims: Sizes) -> Tensor:
     """A copy with the order reversed along some dims."""
-    shape = input.shape
-    runs: Ints = ()
-    for dim in wrap_dims(dims, shape) if dims else ():
-        runs += (dim, shape[dim], max(shape[dim] - 1, 0), -1)
+    runs = _reversals(input.shape, wrap_dims(dims, input.shape)) if dims else ()
     return _splice(input, runs, 0, True) if runs else input.clone()
 
 

@@ -37,6 +37,7 @@ TP_INLINE void fetch(const T* row, i64 width) {
   for (i64 at = 0; at < bytes; at += 64) {
     __builtin_prefetch(reinterpret_cast<const char*>(row) + at);
   }
+  __builtin_prefetch(row + width - 1);  // a row need not start on a cache line
 }
 
 template <class T>

@@ -8,6 +8,7 @@ from typing import Any
 
 import tensorplay as tp
 from tensorplay._C import Tensor
+from tensorplay._errors import LinAlgError
 from tensorplay._families import shaped
 from tensorplay._layouts import sparse_coo, sparse_csc, sparse_csr
 from tensorplay._ops._common import (
@@ -233,7 +234,7 @@ def _solve_on_host(
         try:
             factors = splu(matrix)
         except RuntimeError as error:
-            raise tp.linalg.LinAlgError(f"the matrix cannot be factored: {error}") from None
+            raise LinAlgError(f"the matrix cannot be factored: {error}") from None
     out.numpy()[...] = factors.solve(right_side.detach().numpy())
 
 

@@ -7,6 +7,7 @@ from typing import Any
 import tensorplay as tp
 from tensorplay import _C
 from tensorplay._C import Op, Tensor
+from tensorplay._dtypes import is_inexact
 from tensorplay._layouts import sparse_coo
 from tensorplay._ops._common import widened, wrap_dims
 from tensorplay._sparse.entries import (
@@ -45,8 +46,12 @@ def _convert(
     op: Op[Any], input: Tensor, stride: Ints | None, dtype: DType | None, device: Device | None
 ) -> Tensor:
     if stride is not None:
-        raise RuntimeError(f"a {input.layout} tensor has no memory format")
-    pattern, values = entries_of(input, distinct=dtype not in (None, input.dtype))
+        refuse("an order in memory, which this operation needs,")
+    # A cast to or from whole numbers does not commute with adding up repeated positions.
+    linear = (
+        dtype is None or dtype is input.dtype or (is_inexact(dtype) and is_inexact(input.dtype))
+    )
+    pattern, values = entries_of(input, distinct=not linear)
     values = op(values, None, dtype, device)
     if op.name == "_empty_like" and pattern.layout is sparse_coo:
         return assemble(no_entries(input.shape, len(pattern.sizes), values))
@@ -193,7 +198,7 @@ def _sum(
     dims, rank = wrap_dims(dim, input.shape), len(pattern.sizes)
     dense_dims = tuple(at - rank + 1 for at in dims if at >= rank)
     values = widened(values.to(model.dtype))
-    if len(dims) - len(dense_dims) == rank and not (keepdim and rank):
+    if len(dims) - len(dense_dims) == rank and not (keepdim and pattern.layout is not sparse_coo):
         return values.sum((0, *dense_dims)).to(model.dtype).view(model.shape)
     if dense_dims:
         values = values.sum(dense_dims, keepdim, dtype=values.dtype)
@@ -214,3 +219,12 @@ def _sum(
 @serves("any")
 def _any(op: Op[Any], input: Tensor, dim: Ints | None, keepdim: bool) -> Tensor:
     return ((input != 0).sum(dim, keepdim) != 0).to(dense_model(op, (input, dim, keepdim)).dtype)
+
+
+@serves("_euclidean_norm", "_taxicab_norm", "_maximum_norm")
+def _norm(op: Op[Any], input: Tensor, dim: Ints | None, keepdim: bool) -> Tensor:
+    if len(wrap_dims(dim, input.shape)) < input.ndim:
+        refuse("a norm over only some dims")
+    values = entries_of(input).values.reshape(-1)
+    norm = op(values if len(values) else values.new_zeros(1), (0,), False)
+    return norm.view(dense_model(op, (input, dim, keepdim)).shape)

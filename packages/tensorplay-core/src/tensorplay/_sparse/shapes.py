@@ -36,6 +36,11 @@ def _copied(entries: Entries, source: Pattern) -> Tensor:
     return assemble(entries)
 
 
+def _excerpt(tensor: Tensor) -> Tensor:
+    tensor._payload.is_excerpt = True
+    return tensor
+
+
 def broadcast(entries: Entries, shape: Ints) -> Entries:
     """With entries repeated along the dims that grow. New leading dims are sparse."""
     if entries.shape == shape:
@@ -119,10 +124,10 @@ def _unsqueeze(op: Op[Any], input: Tensor, dim: int) -> Tensor:
 @serves("squeeze")
 def _squeeze(op: Op[Any], input: Tensor, dim: Ints | None) -> Tensor:
     dims = () if dim == () else wrap_dims(dim, input.shape)
-    squeezed = input.clone()
+    squeezed = input
     for at in reversed(dims):
         squeezed = squeezed.select(at, 0) if input.size(at) == 1 else squeezed
-    return squeezed
+    return squeezed.clone()
 
 
 def _rearranged(entries: Entries, dim: int, size: int, chosen: Tensor, places: Tensor) -> Entries:
@@ -140,12 +145,12 @@ def _select(op: Op[Any], input: Tensor, dim: int, index: int) -> Tensor:
     pattern, values = entries_of(input, False)
     dim, rank = wrap_dim(dim, input.shape), len(pattern.sizes)
     if dim >= rank:
-        return assemble(Entries(pattern, values.select(dim - rank + 1, index).clone()))
+        return _excerpt(assemble(Entries(pattern, values.select(dim - rank + 1, index).clone())))
     axes = list(pattern.axes)
     chosen = (axes.pop(dim) == index % input.size(dim)).nonzero().view(-1)
     axes = [axis[chosen] for axis in axes]
     rest = listed(shape[: rank - 1], axes, values[chosen], pattern.ordered, pattern.distinct)
-    return _copied(rest, pattern) if axes else densified(rest)
+    return _excerpt(_copied(rest, pattern)) if axes else densified(rest)
 
 
 @serves("slice")
@@ -156,12 +161,13 @@ def _slice(
     entries = pattern, values = entries_of(input, False)
     dim, rank = wrap_dim(dim, input.shape), len(pattern.sizes)
     if dim >= rank:
-        return assemble(Entries(pattern, op(values, dim - rank + 1, start, end, step).clone()))
+        values = op(values, dim - rank + 1, start, end, step).clone()
+        return _excerpt(assemble(Entries(pattern, values)))
     span, axis = range(input.size(dim))[start:end:step], pattern.axes[dim]
     inside = (axis >= span.start) & (axis < span.stop) & ((axis - span.start) % step == 0)
     chosen = inside.nonzero().view(-1)
     places = (axis[chosen] - span.start) // step
-    return assemble(_rearranged(entries, dim, len(span), chosen, places))
+    return _excerpt(assemble(_rearranged(entries, dim, len(span), chosen, places)))
 
 
 @serves("split_with_sizes")

@@ -32,6 +32,8 @@ class Contents:
         self.entries = entries
         #: The values belong to a tensor in a graph, so a write must leave them alone.
         self.borrowed = borrowed
+        #: It stands for a view of some of another tensor, which a write would not reach.
+        self.is_excerpt = False
 
 
 def is_sparse(value: object) -> bool:
@@ -186,6 +188,8 @@ class Sparse(Handler):
                 f"another, but got layout {source.layout} and shape {tuple(source.shape)}"
             )
         contents, (pattern, values) = target._payload, stored(source)
+        if contents.is_excerpt:
+            raise RuntimeError("a slice of a sparse tensor is a copy; write to a clone() of it")
         if pattern is contents.entries.pattern and not contents.borrowed:
             contents.entries.values.copy_(values)
             return target

@@ -18,6 +18,12 @@ from tensorplay.optim.optimizer import ParamsT
 __all__ = ["SGD"]
 
 
+def _momentum_buffer(parameter: Any, weight_decay: Any) -> Tensor:
+    """Sparse for a sparse gradient, unless weight decay adds every element to that."""
+    sparse = parameter.grad.is_sparse and not weight_decay
+    return tp.empty_like(parameter.grad if sparse else parameter)
+
+
 class SGD(GroupwiseOptimizer):
     """Gradient descent, with optional momentum and L2 `weight_decay`.
 
@@ -83,7 +89,7 @@ class SGD(GroupwiseOptimizer):
         if moving:
             run(moving, buffers, first=False)
         if new:
-            buffers = [tp.empty_like(parameter) for parameter in new]
+            buffers = [_momentum_buffer(parameter, group["weight_decay"]) for parameter in new]
             run(new, buffers, first=True)
             for parameter, buffer in zip(new, buffers, strict=True):
                 self.state[parameter]["momentum_buffer"] = buffer

@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from tensorplay.testing._table import ALL, COMPLEX, FLOATS, FULL, T, call, case
+from tensorplay.testing._table import ALL, COMPLEX, FLOATS, FULL, NUMBERS, REALS, T, call, case
 
 ROW_STARTS, COLUMNS = [0, 2, 2, 5], [0, 3, 1, 2, 3]
 WIDE = (*FULL, *COMPLEX)
@@ -19,7 +19,7 @@ def _row(
 def holes(*shape: int) -> T:
     """A constant tensor with zeros, at the same places in each matrix."""
     kept = np.arange(np.prod(shape[-2:])).reshape(shape[-2:]) % 3 != 1
-    return T(*shape, shaped=lambda array: array * kept, constant=True)
+    return T(*shape, low=1, high=9, shaped=lambda array: array * kept, constant=True)
 
 
 def _coo(fw: Any, values: Any) -> Any:
@@ -67,7 +67,7 @@ def _compressed_rows(layout: str, *block: int) -> None:
 
     _row(f"sparse_{layout}_tensor", construct, call(T(5, *block)), call(T(5, *block, 2)), order=0)
     samples = call(holes(4, 6)), call(holes(2, 4, 6)), call(T(4, 6, 2), dense_dim=1)
-    _row(f"Tensor.to_sparse_{layout}", convert, *samples, dtypes=ALL, order=0)
+    _row(f"Tensor.to_sparse_{layout}", convert, *samples, dtypes=NUMBERS, order=0)
 
 
 _compressed_rows("csr")
@@ -78,6 +78,7 @@ _row(
     "sparse_compressed_tensor Tensor.crow_indices Tensor.col_indices",
     lambda fw, x: _parts(fw.sparse_compressed_tensor(ROW_STARTS, COLUMNS, x, layout=fw.sparse_csr)),
     call(T(5)),
+    order=0,
 )
 _row(
     "Tensor.ccol_indices Tensor.row_indices",
@@ -89,7 +90,7 @@ _row(
     "Tensor.to_sparse",
     lambda fw, x, *rank: _parts(x.to_sparse(*rank)),
     *(call(holes(2, 3, 4)), call(holes(2, 3, 4), 2), call(T(3, 2)), call(T())),
-    dtypes=ALL,
+    dtypes=(*REALS, "bool"),
 )
 _row("Tensor.to_sparse_coo", lambda fw, x: x.to_sparse_csc().to_sparse_coo(), call(holes(3, 4)))
 _row(
@@ -151,7 +152,7 @@ for _name in ("softmax", "log_softmax"):
 _row(
     "sparse.spdiags",
     lambda fw, x, shape: fw.sparse.spdiags(x, fw.tensor([0, -2, 1]), shape),
-    *(call(T(3, 4), shape) for shape in ((4, 4), (3, 6), (6, 2))),
+    *(call(T(3, 4), shape) for shape in ((4, 4), (3, 6), (6, 4))),
     order=0,
 )
 

@@ -167,6 +167,15 @@ def test_buffers_and_arrays_are_shared():
     assert (numbers.tolist(), ndarray.tolist()) == ([1, 7, 8], [1, 0])
 
 
+def test_a_mapped_file_changes_only_if_shared(tmp_path):
+    path = tmp_path / "numbers"
+    tp.from_file(path, True, 3, dtype=tp.uint8)[1] = 7
+    tp.from_file(path, False, 3, dtype=tp.uint8)[0] = 9
+    assert path.read_bytes() == bytes([0, 7, 0])
+    with pytest.raises(RuntimeError, match="has 3 bytes, but 4 are needed"):
+        tp.from_file(path, size=1)
+
+
 def test_a_factory_takes_the_dtype_of_out():
     agree(lambda fw: fw.zeros(2, out=fw.empty(0, dtype=fw.int64)))
     agree(lambda fw: fw.linspace(0, 1, 4, out=fw.empty(0, dtype=fw.float64)))
@@ -202,6 +211,9 @@ REFUSED = [
     "x.unfold(1, 4, 1)",
     "x.repeat_interleave(fw.tensor([1, -1]), 0)",
     "x.repeat_interleave(fw.tensor([1, 1]), 0, output_size=3)",
+    "x[:0].put(fw.tensor([0]), fw.ones(1))",
+    "x[:0].scatter(0, fw.tensor([[0]]), 1.0)",
+    "x[:0].index_copy(0, fw.tensor([0, 0]), x)",
     "x.take(fw.tensor([6]))",
     "x.t().take(fw.tensor([-7]))",
     "x.masked_scatter(x > 0, fw.ones(5))",

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import os
 from collections.abc import Sequence
 from typing import Any
 
@@ -154,6 +155,35 @@ def frombuffer(
     storage = _C.UntypedStorage._borrow(memory.cast("B")[offset : offset + length])
     made = _C.from_storage(storage, dtype, 0, (length // size,), (1,))
     return made.requires_grad_(requires_grad)
+
+
+@op()
+def from_file(
+    filename: Any, shared: bool | None = None, size: int | None = 0, *, dtype: DType | None = None
+) -> Tensor:
+    """A CPU vector of ``size`` elements over a file that is mapped into memory.
+
+    With ``shared``, writes reach the file, which is created or lengthened if need be.
+    """
+    import mmap
+
+    dtype = dtype or tp.get_default_dtype()
+    length = (size or 0) * dtype.itemsize
+    if length < 0:
+        raise RuntimeError(f"size must be non-negative, but is {size}")
+    if not length:
+        return tp.empty(0, dtype=dtype, device=_devices.HOST)
+    try:
+        with open(os.fspath(filename), "a+b" if shared else "rb") as file:
+            found = os.fstat(file.fileno()).st_size
+            if found < length and not shared:
+                raise RuntimeError(f"{filename} has {found} bytes, but {length} are needed")
+            if found < length:
+                file.truncate(length)
+            access = mmap.ACCESS_WRITE if shared else mmap.ACCESS_COPY
+            return frombuffer(mmap.mmap(file.fileno(), length, access=access), dtype=dtype)
+    except OSError as error:
+        raise RuntimeError(f"cannot map {filename}: {error.strerror}") from error
 
 
 @op()

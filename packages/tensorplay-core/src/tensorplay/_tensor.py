@@ -145,6 +145,9 @@ def detach_(self: Tensor) -> Tensor:
     return self
 
 
+export("", "detach_", detach_)
+
+
 @tensor_method
 def as_subclass(self: Tensor, cls: type[Any]) -> Any:
     """A view of this tensor, in the same graph, that is an instance of ``cls``."""

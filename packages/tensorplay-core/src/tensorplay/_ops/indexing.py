@@ -88,6 +88,12 @@ def chosen(reduce: str, names: dict[str, str]) -> str:
     return names[reduce]
 
 
+def _require_room(size: int, index: Tensor, error: type[Exception]) -> None:
+    """The kernels check positions, but do not run when their result is empty."""
+    if not size and index.numel():
+        raise error(f"{index.numel()} indices are out of bounds for a dimension with size 0")
+
+
 def slice_arguments(input: Tensor, dim: int, index: Tensor, source: Tensor) -> tuple[int, Tensor]:
     """The checked dim and index for writing each slice of ``source`` where the index says."""
     dim, index = wrap_dim(dim, input.shape), _index_vector(index)
@@ -97,6 +103,7 @@ def slice_arguments(input: Tensor, dim: int, index: Tensor, source: Tensor) -> t
             f"a source of shape {tuple(source.shape)} does not suit {len(index)} indices into "
             f"dim {dim} of shape {tuple(input.shape)}"
         )
+    _require_room(input.size(dim) if input.ndim else 1, index, IndexError)
     return dim, index
 
 
@@ -202,6 +209,7 @@ def put(input: Tensor, index: Tensor, source: Tensor, accumulate: bool = False) 
     require_same_dtype(input, source)
     if index.numel() != source.numel():
         raise IndexError(f"got {index.numel()} positions, but {source.numel()} values")
+    _require_room(input.numel(), index, IndexError)
     view, indices = _flat_positions(input, index.reshape(-1))
     return view, indices, source.reshape(-1), 0, True, "sum" if accumulate else "assign"
 
@@ -299,6 +307,7 @@ def scatter_arguments(
 ) -> tuple[Any, ...]:
     dim = wrap_dim(dim, input.shape)
     _check_gather(input, dim, index)
+    _require_room(input.numel(), index, RuntimeError)
     if not isinstance(src, Tensor):
         src = input.new_full((), src).expand(index.shape)
     require_same_dtype(input, src)

@@ -74,5 +74,6 @@ case(
     call(T(2), dtype=tp.int8),
     dtypes=ONCE,
 )
+case("from_file", call(__file__, False, 5, dtype=tp.uint8), dtypes=ONCE)
 case("frombuffer", call(bytearray(range(9)), dtype=tp.int16, offset=2, count=3), dtypes=ONCE)
 case("Tensor.new", call(T(1), [[1, 2]]), call(T(1)), call(T(1), T(2)), call(T(1), 0, 2), order=0)

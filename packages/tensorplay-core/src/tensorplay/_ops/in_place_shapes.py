@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import warnings
+from collections.abc import Callable
 from typing import Any
 
 import tensorplay as tp
 from tensorplay import _C
-from tensorplay._C import Op, Tensor, UntypedStorage
+from tensorplay._C import Tensor, UntypedStorage
 from tensorplay._determinism import mark_unset
 from tensorplay._layouts import strides_for
 from tensorplay._registry import op
@@ -23,7 +24,7 @@ def _refuse_leaf(input: Tensor) -> None:
         )
 
 
-def _become_view(input: Tensor, view: Op[Tensor], *args: Any) -> Tensor:
+def _become_view(input: Tensor, view: Callable[..., Tensor], *args: Any) -> Tensor:
     _refuse_leaf(input)
     if not input.requires_grad:
         _C.become(input, view(input, *args))

@@ -102,7 +102,8 @@ def scatter_reduce(
 ) -> Tensor:
     """``scatter``, with the "sum", "prod", "mean", "amax" or "amin" of what meets at a position."""
     reduce = chosen(reduce, _REDUCTIONS)
-    return _reduced(input, *scatter_arguments(input, dim, index, src, reduce)[1:], include_self)
+    _, dim, index, src, _ = scatter_arguments(input, dim, index, src, reduce)
+    return _reduced(input, dim, index, src, reduce, include_self)
 
 
 @op(method=True, inplace=True)

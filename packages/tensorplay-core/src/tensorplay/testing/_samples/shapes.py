@@ -183,21 +183,24 @@ case(
 )
 case("fill", call(T(2, 3), 1), call(T(2), T()), run=on_a_copy("fill"), dtypes=SOME)
 
-for name, *args in [
-    ("squeeze_",),
-    ("unsqueeze_", 1),
-    ("t_",),
-    ("transpose_", 0, 1),
-    ("swapaxes_", 0, 1),
-    ("as_strided_", (2, 2), (1, 1)),
-]:
-    case(f"Tensor.{name}", call(T(3, 1), *args), run=on_a_copy(name))
+
+def writing(name: str, *args: Any, order: int = 2) -> None:
+    case(f"Tensor.{name}", call(T(3, 1), *args), run=on_a_copy(name), order=order)
+
+
+writing("squeeze_")
+writing("unsqueeze_", 1)
+writing("t_")
+writing("transpose_", 0, 1)
+writing("swapaxes_", 0, 1)
+writing("as_strided_", (2, 2), (1, 1))
 case("resize_as_", call(T(6), T(2, 2)), run=on_a_copy("resize_as_"), order=0)
 case("Tensor.resize", call(T(6), 2, 3), run=on_a_copy("resize"), order=0)
 case("Tensor.resize_as", call(T(6), T(2, 3)), run=on_a_copy("resize_as"), order=0)
 case("Tensor.set_", call(T(6), T(2, 2)), call(T(3)), run=on_a_copy("set_"), order=0)
-for name, *args in [("apply_", abs), ("map_", T(3), max), ("map2_", T(3), T(), max)]:
-    case(f"Tensor.{name}", call(T(2, 3), *args), run=on_a_copy(name), order=0)
+writing("apply_", abs, order=0)
+writing("map_", T(1), max, order=0)
+writing("map2_", T(3, 1), T(), max, order=0)
 case("numel is_floating_point is_complex is_inference is_signed get_device", call(T(2)), **QUERY)
 case("is_same_size Tensor.is_set_to", call(T(2), T(2)), call(T(2), T(3)), **QUERY)
 case("is_nonzero", call(T(1)), data_dependent=True, **QUERY)

@@ -177,8 +177,8 @@ def test_normal_and_poisson_pass_no_gradient():
 
 def test_every_sampler_leaves_the_default_generator_alone_if_given_another():
     own, before, x = tp.Generator(), tp.get_rng_state(), tp.ones(5)
-    for name in ["uniform_", "normal_", "exponential_", "cauchy_", "log_normal_", "bernoulli_", "random_"]:
-        getattr(x.clone(), name)(generator=own)
+    for name in ["uniform", "normal", "exponential", "cauchy", "log_normal", "bernoulli", "random"]:
+        getattr(x.clone(), f"{name}_")(generator=own)
     for name in ["rand_like", "randn_like", "bernoulli", "normal", "poisson", "_sample_dirichlet"]:
         getattr(tp, name)(x, generator=own)
     x.clone().geometric_(0.5, generator=own)

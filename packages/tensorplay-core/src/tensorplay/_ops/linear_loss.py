@@ -72,7 +72,7 @@ def _(
 
 
 def _chunk_size(options: Any, batch: int, features: int, classes: int) -> int:
-    """By "aspect_ratio", a chunk's logits take the memory of the input; by "aspect_ratio:2", half."""
+    """The rows in a chunk; ``nn.LinearCrossEntropyOptions`` describes the methods."""
     method, _, divisor = (options.chunking_method or "").partition(":")
     if options.batch_chunk_size or not method:
         return options.batch_chunk_size or batch
@@ -121,8 +121,8 @@ def linear_cross_entropy(
         for each in (input, linear_weight, linear_bias, weight)
     )
     size = _chunk_size(options, shape[0], shape[1], linear_weight.numel() // max(shape[1], 1))
-    settings.update(weight=weight, reduction="none")
-    losses = _chunked_cross_entropy(rows, table, bias, target, size, settings)
+    per_row = {**settings, "weight": weight, "reduction": "none"}
+    losses = _chunked_cross_entropy(rows, table, bias, target, size, per_row)
     counted = target != ignored
     if weight is not None:
         counted = weight[target.long().where(counted, 0)].where(counted, 0)

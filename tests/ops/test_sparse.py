@@ -278,6 +278,28 @@ def test_factories_make_no_dense_tensor():
     assert tp.ones_like(normal(2).to_sparse(), layout=tp.strided).tolist() == [1, 1]
 
 
+def test_int32_indices_keep_their_type():
+    indices = (tp.tensor(each, dtype=tp.int32) for each in ([0, 1, 3], [2, 0, 1]))
+    matrix = tp.sparse_csr_tensor(*indices, [1.0, 2.0, 3.0])
+    total = matrix + tp.eye(2, 3).to_sparse_csc()
+    assert (total.crow_indices().dtype, total.col_indices().dtype) == (tp.int32, tp.int32)
+    assert (total @ tp.ones(3)).tolist() == [2, 6]
+
+
+def test_a_matrix_first_used_in_inference_mode_still_trains():
+    matrix, block = holes(4, 6).to_sparse_csr(), normal(6, 2).requires_grad_()
+    with tp.inference_mode():
+        matrix @ block
+    (matrix @ block).sum().backward()
+    assert_same(block.grad, holes(4, 6).t() @ tp.ones(4, 2).double())
+
+
+@pytest.mark.parametrize("layout", MATRICES)
+def test_products_on_the_meta_device(layout):
+    product = LAYOUTS[layout](holes(4, 6)).to("meta") @ normal(6, 2).to("meta")
+    assert (product.shape, product.is_meta) == ((4, 2), True)
+
+
 def test_unsorted_indices_add_up_unless_invariants_are_checked():
     parts = [0, 3], [2, 0, 2], [1.0, 2.0, 3.0]
     assert tp.sparse_csr_tensor(*parts).square().to_dense().tolist() == [[4, 0, 16]]
@@ -316,6 +338,7 @@ def test_unsorted_indices_add_up_unless_invariants_are_checked():
         (lambda x: x.index_select(0, tp.tensor([4])), IndexError, "index 4"),
         (lambda x: x.__setitem__(0, 0), TypeError, "cannot assign"),
         (lambda x: x[1].zero_(), RuntimeError, "is a copy"),
+        (lambda x: x[0].select_scatter(tp.ones(()), 0, 1), NotImplementedError, "strided"),
         (lambda x: x.numpy(), TypeError, "to_dense"),
         (lambda x: tp.sparse.spsolve(x[:, :4] * 0, normal(4)), RuntimeError, "singular"),
     ],

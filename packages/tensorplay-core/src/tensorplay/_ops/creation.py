@@ -47,7 +47,11 @@ def pin_memory(input: Tensor) -> Tensor:
 
 
 def _empty_in(
-    layout: Layout, size: Ints, order: MemoryFormat | None, dtype: Any, device: Any
+    layout: Layout,
+    size: Ints,
+    order: MemoryFormat | None,
+    dtype: DType | None,
+    device: Device | None,
 ) -> Tensor:
     """In a sparse layout it has no entries, and takes no memory for the others."""
     if layout is _layouts.strided:
@@ -60,7 +64,11 @@ def _empty_in(
 
 
 def _like(
-    input: Tensor, layout: Layout | None, order: MemoryFormat | None, dtype: Any, device: Any
+    input: Tensor,
+    layout: Layout | None,
+    order: MemoryFormat | None,
+    dtype: DType | None,
+    device: Device | None,
 ) -> Tensor:
     if layout is None or layout is input.layout:
         return _empty_like(input, order and strides_for(input.shape, order), dtype, device)

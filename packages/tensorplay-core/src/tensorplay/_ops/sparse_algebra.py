@@ -70,7 +70,7 @@ def _check_product(first: Tensor, second: Tensor) -> None:
     require_same_dtype(first, second)
     if first.ndim != 2 or second.ndim != 2 or first.size(1) != second.size(0):
         raise RuntimeError(
-            f"matrices of shapes {tuple(first.shape)} and {tuple(second.shape)} cannot be multiplied"
+            f"cannot multiply matrices of shapes {tuple(first.shape)} and {tuple(second.shape)}"
         )
 
 
@@ -121,7 +121,7 @@ def addmm(
 def sampled_addmm(
     input: Tensor, mat1: Tensor, mat2: Tensor, *, beta: Number = 1, alpha: Number = 1
 ) -> Tensor:
-    """``beta * input + alpha * (mat1 @ mat2)``, computed only where the sparse input has entries."""
+    """``beta * input + alpha * (mat1 @ mat2)``, computed only at the sparse input's entries."""
     require_same_dtype(input, mat1, mat2)
     if is_sparse(mat1) or is_sparse(mat2):
         raise RuntimeError(f"mat1 and mat2 must be strided, not {mat1.layout} and {mat2.layout}")

@@ -279,7 +279,8 @@ def sparse_resize_(input: Tensor, size: Ints, sparse_dim: int, dense_dim: int) -
         if not same or any(new < had for new, had in zip(size, input.shape, strict=True)):
             raise RuntimeError(
                 f"a tensor with entries cannot shrink or change its sparse dims, but shape "
-                f"{tuple(input.shape)} with {len(pattern.sizes)} would become {size} with {sparse_dim}"
+                f"{tuple(input.shape)} with {len(pattern.sizes)} would become {size} "
+                f"with {sparse_dim}"
             )
         grown = old.new_zeros((pattern.count, *size[sparse_dim:]))
         grown[tuple(map(slice, old.shape))] = old

@@ -154,6 +154,8 @@ def _replace(view: Tensor, src: Tensor) -> None:
 @op(method=True)
 def select_scatter(input: Tensor, src: Tensor, dim: int, index: int) -> Tensor:
     """A copy with ``src`` in place of what ``select`` shows."""
+    if input.layout is not tp.strided:
+        raise NotImplementedError(f"expected a strided tensor, but got layout {input.layout}")
     result = input.clone()
     _replace(result.select(dim, index), src)
     return result

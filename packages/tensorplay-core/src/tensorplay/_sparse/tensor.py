@@ -175,7 +175,7 @@ class Sparse(Handler):
             return rule(op, *args)
         if op is not op.functional:
             return NotImplemented
-        if op.family.name == "pointwise":
+        if op.family and op.family.name == "pointwise":
             return _rules["pointwise"](op, *args)
         return op.decompose(*args) if op.decomposition else refuse()
 

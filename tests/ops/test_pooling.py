@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 import torch
-from oracle import assert_same, flatten, to_array
+from oracle import assert_same, flatten
 
 import tensorplay as tp
 import tensorplay.nn.functional as F
@@ -115,6 +115,16 @@ def test_large_integers_pool_exactly():
     assert F.avg_pool2d(x[..., 2:], (1, 2)).item() == -(2**61) - 1
 
 
+def test_pooling_to_nothing_has_a_zero_gradient():
+    x = tp.ones(2, 3, 4, requires_grad=True)
+    (F.adaptive_avg_pool2d(x, (0, 2)).sum() + F.adaptive_max_pool2d(x, (0, 2)).sum()).backward()
+    assert x.grad.tolist() == tp.zeros(2, 3, 4).tolist()
+
+
+def test_nearest_scales_that_round_to_whole_sizes():
+    compare(lambda F, x: F.interpolate(x, scale_factor=(1.1, 2.1)), normal(1, 2, 7, 7))
+
+
 def test_the_mean_of_ones_is_one():
     for kernel in range(1, 12):
         assert (F.avg_pool2d(tp.ones(2, 30, 30), kernel) == 1).all()
@@ -134,10 +144,7 @@ def test_bytes_are_resized_as_in_pytorch(mode):
                 fw.nn.functional.interpolate(fw.tensor(image), size, mode=mode, antialias=antialias)
                 for fw in (tp, torch)
             )
-            difference = abs(to_array(ours).astype(int) - to_array(theirs))
-            assert ours.dtype is tp.uint8
-            assert difference.max() <= 1
-            assert difference.mean() < 0.01
+            assert_same(ours, theirs)
 
 
 @pytest.mark.parametrize("padding", ["zeros", "border", "reflection"])

@@ -99,8 +99,8 @@ std::span<const Axis> axes_from(Ints fields) {
 template <class T>
 [[gnu::flatten]] Taps<T>::Taps(std::string_view filter, const Axis& axis)
     : source(axis.source), target(axis.target), step(axis.dilation), spans(target) {
-  // Unweighted spans share one run of ones.
-  const auto fill = [&](bool weighted, const auto& place) {
+  const auto fill = [&](bool has_weights, const auto& place) {
+    weighted = has_weights;
     const i64 size = weighted ? target * axis.width : axis.width;
     weights = Buffer<T>(size);
     std::fill_n(weights.data(), size, T(!weighted));
@@ -173,6 +173,14 @@ Taps<T> Taps<T>::transposed() const {
     if (!span.count) span.first = at;
     span.count = at - span.first + 1;
   });
+  if (!weighted && step == 1) {
+    // A target gives each of its sources the same share, so long windows need no long table.
+    result.weights = Buffer<T>(target);
+    for (i64 at = 0; at < target; ++at) result.weights[at] = 1 / spans[at].divisor;
+    for (i64 at = 0; at < source; ++at)
+      result.spans[at].weights = result.weights.data() + result.spans[at].first;
+    return result;
+  }
   i64 size = 0;
   for (i64 at = 0; at < source; ++at) size += result.spans[at].count;
   result.weights = Buffer<T>(size);
@@ -188,14 +196,20 @@ Taps<T> Taps<T>::transposed() const {
 }
 
 template <class T>
-void Taps<T>::quantise() {
-  const auto each_weight = [&](const auto& visit) {
-    for (i64 at = 0; at < target; ++at) std::for_each_n(spans[at].weights, spans[at].count, visit);
-  };
-  double largest = 0, unit = 1;
-  each_weight([&](T weight) { largest = std::max<double>(largest, weight); });
+Taps<T> Taps<T>::for_bytes(std::string_view filter, const Axis& axis) {
+  Taps result(filter, axis);
+  if (!result.weighted) return result;
+  const Taps<double> exact(filter, axis);
+  const double* weights = exact.weights.data();
+  const i64 size = axis.target * axis.width;
+  const double largest = *std::max_element(weights, weights + size);
+  double unit = 1;
   while (unit < 0x1p22 && largest * unit * 2 + 0.5 < 0x1p15) unit *= 2;
-  each_weight([&](T& weight) { weight = std::round(weight * unit) / unit; });
+  for (i64 at = 0; at < size; ++at) result.weights[at] = std::round(weights[at] * unit) / unit;
+  for (i64 at = 0; at < axis.target; ++at) {
+    result.spans[at].first = exact.spans[at].first, result.spans[at].count = exact.spans[at].count;
+  }
+  return result;
 }
 
 template struct Taps<float>;
@@ -208,8 +222,9 @@ TP_KERNEL(_taps) {
     fail(ErrorKind::Runtime, "expected room for ", size, " taps, but got ", call.out().sizes());
   }
   return with_type_among<float, double>(call.out(1).dtype, [&]<class T> {
-    Taps<T> taps(call[0].text(), axis);
-    if (call[2].dtype() == DType::UInt8) taps.quantise();
+    const std::string_view filter = call[0].text();
+    const Taps<T> taps =
+        call[2].dtype() == DType::UInt8 ? Taps<T>::for_bytes(filter, axis) : Taps<T>(filter, axis);
     const Dense<i64> places(call.out(0), Dense<i64>::Use::Write);
     const Dense<T> weights(call.out(1), Dense<T>::Use::Write);
     for (i64 at = 0, slot = 0; at < axis.target; ++at) {

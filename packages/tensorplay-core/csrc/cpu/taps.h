@@ -26,14 +26,15 @@ struct Taps {
   i64 source = 0, target = 0, step = 1;
   Buffer<Span> spans;
   Buffer<T> weights;
+  bool weighted = true;  // if not, the spans share one run of ones
 
   Taps() = default;
   Taps(std::string_view filter, const Axis& axis);
 
   bool is_identity() const;
   Taps transposed() const;
-  // Rounds the weights to 16-bit fixed point, in which image libraries resize bytes.
-  void quantise();
+  // With the weights rounded to 16-bit fixed point, in which image libraries resize bytes.
+  static Taps for_bytes(std::string_view filter, const Axis& axis);
 };
 
 extern template struct Taps<float>;

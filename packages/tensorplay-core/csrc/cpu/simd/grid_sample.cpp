@@ -49,7 +49,11 @@ struct Sampling {
     channels_last = read_whole ? channels >= lanes : has_channels_last(input);
   }
 
-  bool fits_int() const { return pixels * (channels_last ? channels : 1) < i64(1) << 30; }
+  // Whether an int holds every offset, and a float every index.
+  bool fits() const {
+    return pixels * (channels_last ? channels : 1) < i64(1) << 30 &&
+           std::ranges::max(input.sizes().subspan(2)) <= 1 << 24;
+  }
 };
 
 // Brings places within the image, and scales their slopes to match.
@@ -287,7 +291,7 @@ template <class T>
 
 TP_KERNEL(_grid_sample) {
   const Sampling how(call.args, call.out());
-  if (!how.fits_int()) return false;
+  if (!how.fits()) return false;
   with_arithmetic_type(how.input.dtype, [&]<class T> {
     const Planes<T> input(how.input, how.channels_last), grid(how.grid, false);
     const Planes<T> out(call.out(), false, Dense<T>::Use::Write);
@@ -309,7 +313,7 @@ TP_KERNEL(_grid_sample) {
 
 TP_KERNEL(_grid_sample_backward) {
   const Sampling how(call.args + 1, call[0].tensor());
-  if (!how.fits_int()) return false;
+  if (!how.fits()) return false;
   with_arithmetic_type(how.input.dtype, [&]<class T> {
     constexpr auto kWrite = Dense<T>::Use::Write;
     const Planes<T> grad(call[0].tensor(), false), grid(how.grid, false);

@@ -40,9 +40,9 @@ struct Passes {
       if (axes[dim].source != ends[transposed] || axes[dim].target != ends[!transposed]) {
         fail(ErrorKind::Runtime, "the axes ", call[2].ints(), " do not suit shape ", input.sizes());
       }
-      taps[dim] = Taps<T>(call[1].text(), axes[dim]);
+      const std::string_view filter = call[1].text();
+      taps[dim] = bytes ? Taps<T>::for_bytes(filter, axes[dim]) : Taps<T>(filter, axes[dim]);
       if (transposed) taps[dim] = taps[dim].transposed();
-      if (bytes) taps[dim].quantise();
     }
     bool done[3] = {};
     const auto add = [&](int dim) {
@@ -211,10 +211,10 @@ void resample(const Call& call, const Stack& stack, Mix mix, bool transposed) {
   arrays.write_back();
 }
 
-// Declines the dtypes that a double cannot hold.
+// Declines an empty input, and the dtypes that a double cannot hold.
 bool resample_any(const Call& call, Mix mix, bool transposed) {
   const DType dtype = call[0].tensor().dtype;
-  if (!is_floating(dtype) && size_of(dtype) > 4) return false;
+  if (!call[0].tensor().numel || (!is_floating(dtype) && size_of(dtype) > 4)) return false;
   const Stack stack(call.out(), call[0].tensor(), axes_from(call[2].ints()).size());
   const bool fits_float = (dtype == DType::Float32 || size_of(dtype) < 4) &&
                           (mix != Mix::IndexedMax || stack.input_pixels <= -kNowhere<float>);

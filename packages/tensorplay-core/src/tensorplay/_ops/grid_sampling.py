@@ -102,7 +102,8 @@ def _grid_sample_backward(
     grad: Tensor, input: Tensor, grid: Tensor, mode: int, padding: int, aligned: bool, needs: Any
 ) -> Any:
     planes, incoming = widened(input).flatten(2), widened(grad).flatten(2)
-    to_planes, to_points = tp.zeros_like(planes), [0] * grid.shape[-1]
+    to_planes = tp.zeros_like(planes)
+    to_points: list[Any] = [0] * grid.shape[-1]
     for pixel, inside, taps in _corners(input, grid, mode, padding, aligned):
         weights = [tap.weight for tap in taps]
         share = tp.where(inside, incoming * math.prod(weights), 0)

@@ -16,6 +16,8 @@ from tensorplay._ops.pooling import adaptive_average
 from tensorplay._registry import op
 from tensorplay._types import Ints
 
+#: Up to this height plus width, PyTorch treats a nearest scale that rounds to 1 or 2 as exact.
+_SMALL_IMAGE = 128
 _WITHOUT_CORNERS = ("nearest", "nearest-exact", "area")
 #: Each other mode's number of spatial dims, its filter, and that filter's radius.
 _CURVES = {
@@ -86,6 +88,9 @@ def _plan(
         )
     if factors is None or recompute or mode == "area":
         factors = (None,) * len(plane)
+    elif mode == "nearest" and len(sizes) == 2 and sum(sizes) <= _SMALL_IMAGE:
+        whole = [new in (old, 2 * old) for old, new in zip(plane, sizes, strict=True)]
+        factors = [None if whole[dim] else factors[dim] for dim in range(2)]
     ends = zip(plane, sizes, factors, strict=True)
     return filter, joined(_axis(*each, filter, radius, aligned) for each in ends)
 

@@ -111,6 +111,11 @@ case(
     dtypes=FULL,
     tolerance=4,
 )
+case(
+    F + "interpolate",
+    *(call(T(1, 3, 9, 8, high=256), (5, 13), mode=mode) for mode in ("nearest", "bicubic")),
+    dtypes=("uint8",),
+)
 case(f"{F}upsample {F}upsample_nearest {F}upsample_bilinear", call(_image, (9, 4)), dtypes=FULL)
 case("pixel_shuffle", call(T(2, 8, 3, 2), 2), call(T(9, 1, 2), 3), dtypes=ALL)
 case("pixel_unshuffle", call(T(2, 3, 4, 6), 2), call(T(1, 2, 1, 3, 3), 3), dtypes=ALL)

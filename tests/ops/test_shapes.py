@@ -140,6 +140,11 @@ def test_writes_to_a_scalar_and_through_gaps_stay_in_place():
     assert x.tolist() == [[0, 0, 0], [2, 0, 0], [0, 1, 0]]
 
 
+def test_no_position_lies_in_an_empty_dim():
+    with pytest.raises(IndexError, match="dimension with size 0"):
+        tp.ones(0, 3).index_copy(0, tp.tensor([0]), tp.ones(1, 3))
+
+
 def test_a_position_filled_twice_has_one_gradient():
     value = tp.tensor(1.0, requires_grad=True)
     tp.zeros(3, 2).index_fill(0, tp.tensor([2, -1, 0]), value).sum().backward()
@@ -213,7 +218,6 @@ REFUSED = [
     "x.repeat_interleave(fw.tensor([1, 1]), 0, output_size=3)",
     "x[:0].put(fw.tensor([0]), fw.ones(1))",
     "x[:0].scatter(0, fw.tensor([[0]]), 1.0)",
-    "x[:0].index_copy(0, fw.tensor([0, 0]), x)",
     "x.take(fw.tensor([6]))",
     "x.t().take(fw.tensor([-7]))",
     "x.masked_scatter(x > 0, fw.ones(5))",

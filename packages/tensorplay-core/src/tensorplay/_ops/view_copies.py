@@ -6,7 +6,6 @@ from typing import Any
 
 import tensorplay as tp
 from tensorplay._C import Tensor
-from tensorplay._ops._common import wrap_dim
 from tensorplay._registry import op
 from tensorplay._types import DType, Ints, Sizes
 
@@ -38,11 +37,9 @@ def expand_copy(input: Tensor, size: Sizes) -> Tensor:
 @op(method=True)
 def narrow_copy(input: Tensor, dim: int, start: int, length: int) -> Tensor:
     """``narrow``, in new memory."""
-    dim = wrap_dim(dim, input.shape) if dim < 0 else dim
-    try:
-        return _own(input.narrow(dim, start, length))
-    except IndexError as error:  # PyTorch keeps that type for a negative dim alone
-        raise RuntimeError(str(error).removeprefix("narrow(): ")) from None
+    if dim >= input.ndim:  # not an IndexError, as in PyTorch
+        raise RuntimeError(f"dim {dim} is out of range for shape {tuple(input.shape)}")
+    return _own(input.narrow(dim, start, length))
 
 
 @op()

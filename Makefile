@@ -2,7 +2,8 @@ PYTHON ?= python3
 VENV := .venv
 BIN := $(VENV)/bin
 CORE := packages/tensorplay-core
-CORE_FILES := $(shell find $(CORE) -type f -not -name '*.pyc' -not -name '*.so')
+PURE := $(filter-out $(CORE),$(wildcard packages/*))
+SOURCES := $(shell find packages -type f -not -name '*.pyc' -not -name '*.so')
 
 .PHONY: demo install test test-all bench wheels develop stubs clean
 
@@ -26,10 +27,10 @@ bench: install
 
 wheels: dist/wheels/.built
 
-dist/wheels/.built: $(CORE_FILES) pyproject.toml | $(BIN)/pip
+dist/wheels/.built: $(SOURCES) pyproject.toml | $(BIN)/pip
 	rm -rf dist/wheels
 	$(BIN)/pip wheel --quiet --no-deps --wheel-dir dist/wheels --config-settings build-dir=$(CURDIR)/build/wheel ./$(CORE)
-	$(BIN)/pip wheel --quiet --no-deps --wheel-dir dist/wheels .
+	$(BIN)/pip wheel --quiet --no-deps --wheel-dir dist/wheels . $(PURE:%=./%)
 	touch $@
 
 # An editable install, which rebuilds the extension on import when its source has changed.

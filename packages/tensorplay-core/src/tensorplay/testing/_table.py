@@ -51,6 +51,7 @@ class T:
             return np.array(self.values)
         if dtype == "bool":
             return np.asarray(random.random(self.shape) < 0.5)
+        array: Any
         if "int" in dtype:
             low = int(np.ceil(max(self.low, 0) if dtype.startswith("u") else self.low))
             array = random.integers(low, max(int(self.high), low + 1), self.shape)

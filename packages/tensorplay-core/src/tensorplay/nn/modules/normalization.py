@@ -9,19 +9,13 @@ import tensorplay as tp
 from tensorplay import Tensor
 from tensorplay.nn import functional as F
 from tensorplay.nn import init
-from tensorplay.nn.modules._settings import settings
+from tensorplay.nn.modules._settings import has_bias, settings
+from tensorplay.nn.modules._weights import add_parameters, reset_to_identity
+from tensorplay.nn.modules.utils import _single
 from tensorplay.nn.modules.module import Module
 from tensorplay.nn.parameter import Parameter
 
-__all__ = ["LayerNorm", "RMSNorm"]
-
-
-def _as_shape(shape: int | Sequence[int]) -> tuple[int, ...]:
-    return tuple(shape) if isinstance(shape, Iterable) else (shape,)
-
-
-def _parameter_if(wanted: bool, shape: tuple[int, ...], device: Any, dtype: Any) -> Any:
-    return Parameter(tp.empty(shape, device=device, dtype=dtype)) if wanted else None
+__all__ = ['CrossMapLRN2d', 'GroupNorm', 'LayerNorm', 'LocalResponseNorm', 'RMSNorm']
 
 
 class LayerNorm(Module):
@@ -37,24 +31,21 @@ class LayerNorm(Module):
         dtype: Any = None,
     ) -> None:
         super().__init__()
-        shape = self.normalized_shape = _as_shape(normalized_shape)
+        shape = self.normalized_shape = _single(normalized_shape)
         self.eps, self.elementwise_affine = eps, elementwise_affine
-        for name, wanted in (("weight", elementwise_affine), ("bias", elementwise_affine and bias)):
-            self.register_parameter(name, _parameter_if(wanted, shape, device, dtype))
+        scale = shape if elementwise_affine else None
+        add_parameters(self, device, dtype, weight=scale, bias=scale if bias else None)
         self.reset_parameters()
 
     def reset_parameters(self) -> None:
-        if self.weight is not None:
-            init.ones_(self.weight)
-        if self.bias is not None:
-            init.zeros_(self.bias)
+        reset_to_identity(self)
 
     def forward(self, input: Tensor) -> Tensor:
         return F.layer_norm(input, self.normalized_shape, self.weight, self.bias, self.eps)
 
     def extra_repr(self) -> str:
         shown = settings(self, "eps", "elementwise_affine")
-        return f"{self.normalized_shape}, {shown}, bias={self.bias is not None}"
+        return f"{self.normalized_shape}, {shown}, {has_bias(self)}"
 
 
 class RMSNorm(Module):
@@ -69,9 +60,9 @@ class RMSNorm(Module):
         dtype: Any = None,
     ) -> None:
         super().__init__()
-        shape = self.normalized_shape = _as_shape(normalized_shape)
+        shape = self.normalized_shape = _single(normalized_shape)
         self.eps, self.elementwise_affine = eps, elementwise_affine
-        self.register_parameter("weight", _parameter_if(elementwise_affine, shape, device, dtype))
+        add_parameters(self, device, dtype, weight=shape if elementwise_affine else None)
         self.reset_parameters()
 
     def reset_parameters(self) -> None:
@@ -83,3 +74,67 @@ class RMSNorm(Module):
 
     def extra_repr(self) -> str:
         return f"{self.normalized_shape}, {settings(self, 'eps', 'elementwise_affine')}"
+
+
+class GroupNorm(Module):
+    """Gives each group of channels zero mean and unit variance, then scales and shifts each."""
+
+    def __init__(
+        self,
+        num_groups: int,
+        num_channels: int,
+        eps: float = 1e-5,
+        affine: bool = True,
+        device: Any = None,
+        dtype: Any = None,
+        *,
+        bias: bool = True,
+    ) -> None:
+        super().__init__()
+        if num_channels % num_groups:
+            raise ValueError(
+                f"num_channels ({num_channels}) must be divisible by num_groups ({num_groups})"
+            )
+        self.num_groups, self.num_channels = num_groups, num_channels
+        self.eps, self.affine = eps, affine
+        scale = num_channels if affine else None
+        add_parameters(self, device, dtype, weight=scale, bias=scale if bias else None)
+        self.reset_parameters()
+
+    def reset_parameters(self) -> None:
+        reset_to_identity(self)
+
+    def forward(self, input: Tensor) -> Tensor:
+        return F.group_norm(input, self.num_groups, self.weight, self.bias, self.eps)
+
+    def extra_repr(self) -> str:
+        shown = settings(self, "eps", "affine")
+        return f"{self.num_groups}, {self.num_channels}, {shown}, {has_bias(self)}"
+
+
+class _AcrossChannels(Module):
+    def __init__(self, size: int, alpha: float = 1e-4, beta: float = 0.75, k: float = 1.0) -> None:
+        super().__init__()
+        self.size, self.alpha, self.beta, self.k = size, alpha, beta, k
+
+    def extra_repr(self) -> str:
+        return f"{self.size}, {settings(self, 'alpha', 'beta', 'k')}"
+
+
+class LocalResponseNorm(_AcrossChannels):
+    """Divides by `(k + alpha * m) ** beta`, where `m` is the mean square over `size` channels."""
+
+    def forward(self, input: Tensor) -> Tensor:
+        return F.local_response_norm(input, self.size, self.alpha, self.beta, self.k)
+
+
+class CrossMapLRN2d(_AcrossChannels):
+    """`LocalResponseNorm` for a batch of images; an even window leans to the later channels."""
+
+    def __init__(self, size: int, alpha: float = 1e-4, beta: float = 0.75, k: float = 1) -> None:
+        super().__init__(size, alpha, beta, k)
+
+    def forward(self, input: Tensor) -> Tensor:
+        if input.dim() != 4:
+            raise ValueError(f"CrossMapLRN2d: expected 4D input, got shape {tuple(input.shape)}")
+        return F.local_response_norm(input, self.size, self.alpha, self.beta, self.k)

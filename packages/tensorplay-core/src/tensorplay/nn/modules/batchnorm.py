@@ -13,7 +13,15 @@ from tensorplay.nn.modules.lazy import LazyModuleMixin, _defer, _materialize
 from tensorplay.nn.modules.module import Module
 from tensorplay.nn.parameter import is_lazy
 
-__all__ = ['BatchNorm1d', 'BatchNorm2d', 'BatchNorm3d', 'LazyBatchNorm1d', 'LazyBatchNorm2d', 'LazyBatchNorm3d', 'SyncBatchNorm']
+__all__ = [
+    "BatchNorm1d",
+    "BatchNorm2d",
+    "BatchNorm3d",
+    "LazyBatchNorm1d",
+    "LazyBatchNorm2d",
+    "LazyBatchNorm3d",
+    "SyncBatchNorm",
+]
 
 _PER_CHANNEL = ("weight", "bias", "running_mean", "running_var")
 

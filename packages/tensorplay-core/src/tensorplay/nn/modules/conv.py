@@ -15,7 +15,20 @@ from tensorplay.nn.modules.module import Module
 from tensorplay.nn.modules.utils import _repeated, _reverse_repeat_tuple
 from tensorplay.nn.parameter import is_lazy
 
-__all__ = ['Conv1d', 'Conv2d', 'Conv3d', 'ConvTranspose1d', 'ConvTranspose2d', 'ConvTranspose3d', 'LazyConv1d', 'LazyConv2d', 'LazyConv3d', 'LazyConvTranspose1d', 'LazyConvTranspose2d', 'LazyConvTranspose3d']
+__all__ = [
+    "Conv1d",
+    "Conv2d",
+    "Conv3d",
+    "ConvTranspose1d",
+    "ConvTranspose2d",
+    "ConvTranspose3d",
+    "LazyConv1d",
+    "LazyConv2d",
+    "LazyConv3d",
+    "LazyConvTranspose1d",
+    "LazyConvTranspose2d",
+    "LazyConvTranspose3d",
+]
 
 _Sizes = int | Sequence[int]
 _PADDING_MODES = ("zeros", "reflect", "replicate", "circular")
@@ -86,8 +99,13 @@ class _ConvNd(Module):
 
     def extra_repr(self) -> str:
         zeros, ones = (0,) * len(self.kernel_size), (1,) * len(self.kernel_size)
-        shown = [f"{self.in_channels}, {self.out_channels}", settings(self, "kernel_size", "stride")]
-        shown += changed_settings(self, padding=zeros, dilation=ones, output_padding=zeros, groups=1)
+        shown = [
+            f"{self.in_channels}, {self.out_channels}",
+            settings(self, "kernel_size", "stride"),
+        ]
+        shown += changed_settings(
+            self, padding=zeros, dilation=ones, output_padding=zeros, groups=1
+        )
         shown += ["bias=False"] * (self.bias is None)
         return ", ".join(shown + changed_settings(self, padding_mode="zeros"))
 

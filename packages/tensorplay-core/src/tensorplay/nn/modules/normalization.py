@@ -2,20 +2,18 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
-import tensorplay as tp
 from tensorplay import Tensor
 from tensorplay.nn import functional as F
 from tensorplay.nn import init
 from tensorplay.nn.modules._settings import has_bias, settings
 from tensorplay.nn.modules._weights import add_parameters, reset_to_identity
-from tensorplay.nn.modules.utils import _single
 from tensorplay.nn.modules.module import Module
-from tensorplay.nn.parameter import Parameter
+from tensorplay.nn.modules.utils import _single
 
-__all__ = ['CrossMapLRN2d', 'GroupNorm', 'LayerNorm', 'LocalResponseNorm', 'RMSNorm']
+__all__ = ["CrossMapLRN2d", "GroupNorm", "LayerNorm", "LocalResponseNorm", "RMSNorm"]
 
 
 class LayerNorm(Module):

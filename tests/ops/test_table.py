@@ -50,7 +50,7 @@ def test_values_match_pytorch(case):
         assert_same(run(case, tp, call, dtype), run(case, torch, call, dtype), case.tolerance)
 
 
-def gradients(case, framework, call, dtype):
+def gradients(case, framework, call, dtype, overwrite=False):
     leaves = []
 
     def as_leaf(tensor, description):
@@ -62,6 +62,8 @@ def gradients(case, framework, call, dtype):
     outputs = [each for each in outputs if is_tensor(each) and each.requires_grad]
     if not outputs:
         return []
+    if overwrite:
+        outputs[0].mul_(2)
     outputs = [each if "strided" in str(each.layout) else each.to_dense() for each in outputs]
     seeds = [framework.arange(each.numel()).reshape(each.shape) % 7 - 2.5 for each in outputs]
     seeds = [
@@ -76,6 +78,24 @@ def test_gradients_match_pytorch(case):
     for dtype, call in samples(case, PRECISE):
         ours, theirs = (gradients(case, framework, call, dtype) for framework in (tp, torch))
         assert_same(ours, theirs, 100 * case.tolerance)
+
+
+# Fused attention needs its result, and a write to overlapping elements has no one answer.
+KEEPS_RESULT = ("nn.functional.scaled_dot_product_attention", "as_strided")
+
+
+@over(
+    case for case in DIFFERENTIABLE if "sparse" not in case.name and case.name not in KEEPS_RESULT
+)
+def test_the_result_may_be_overwritten_where_pytorch_allows(case):
+    for dtype, call in samples(case, ["float64"]):
+        try:
+            expected = gradients(case, torch, call, dtype, overwrite=True)
+        except RuntimeError:
+            continue
+        assert_same(
+            gradients(case, tp, call, dtype, overwrite=True), expected, 100 * case.tolerance
+        )
 
 
 @over(DIFFERENTIABLE)

@@ -76,6 +76,7 @@ Ref<Node> begin_recording(const Definition& definition, const Arguments& args, i
   const uint64_t needed = needed_slots(*node);
   for (size_t slot = 0; slot < definition.saves.size(); ++slot) {
     if (!(needed >> slot % 64 & 1)) continue;
+    if (definition.saves[slot].source >= Source::Out) continue;
     PyObject* value = args[definition.saves[slot].parameter];
     switch (definition.saves[slot].source) {
       case Source::Argument: save(*node, slot, surviving_write(value, written).get()); break;

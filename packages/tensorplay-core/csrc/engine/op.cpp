@@ -78,8 +78,8 @@ Formula::Request parse_request(Definition& definition, PyObject* description) {
   using Source = Formula::Source;
   int source, parameter;
   if (!PyArg_ParseTuple(description, "ii", &source, &parameter)) throw PythonError{};
-  if (source < 0 || source > int(Source::Outs) ||
-      size_t(parameter) >= definition.parameters.size()) {
+  const size_t limit = source == int(Source::Out) ? kMaxParameters : definition.parameters.size();
+  if (source < 0 || source > int(Source::Outs) || size_t(parameter) >= limit) {
     fail(ErrorKind::Value, "bad request (", source, ", ", parameter, ") in a derivative formula");
   }
   Formula::Request request{Source(source), parameter, -1};

@@ -71,8 +71,8 @@ struct Formula {
   enum class Source : uint8_t { Grad, Grads, Needs, Argument, Shape, Strides, DType, Out, Outs };
   struct Request {
     Source source;
-    int parameter;
-    int slot;  // among the node's saved values; -1 for what is known only in the backward pass
+    int parameter;  // for Out, which output
+    int slot;       // among the node's saved values; -1 for what is known only in the backward pass
   };
 
   Ref<> function;

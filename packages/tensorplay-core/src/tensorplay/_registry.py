@@ -24,6 +24,8 @@ KINDS = (
 _GRAD, _GRADS, _NEEDS, _ARGUMENT, _SHAPE, _STRIDES, _DTYPE, _OUT, _OUTS = range(9)
 _IN_PLACE, _OPERATOR, _REFLECTED = 1, 2, 4
 
+# Asking for one output by name leaves the user free to overwrite the others.
+_LATER_OUTPUTS = {"second_out": 1, "third_out": 2}
 _HAS_REST = 4  # in a code object's flags
 
 ops: list[Op[Any]] = []
@@ -240,8 +242,8 @@ def _requests(parameters: tuple[str, ...], formula: Any) -> Iterator[tuple[int, 
         owner, _, attribute = name.rpartition("_")
         if name in general:
             yield general[name], 0
-        elif name == "second_out":
-            yield _OUT, 1
+        elif name in _LATER_OUTPUTS:
+            yield _OUT, _LATER_OUTPUTS[name]
         elif name in parameters or name.removesuffix("_") in parameters:
             yield _ARGUMENT, parameters.index(name if name in parameters else name[:-1])
         elif owner in parameters and attribute in properties:
@@ -258,10 +260,10 @@ class _OpMethods:
         """Give each named input its gradient formula, or None if no gradient flows to it.
 
         A formula's parameter names say what is saved for it: any parameter of the op, or only its
-        ``_shape``, ``_strides`` or ``_dtype``; ``out`` (the first output), ``second_out`` or
-        ``outs``; ``grad`` (the first output's) or ``grads`` (None where there is none). An op's own
-        parameter named ``grad`` is asked for as ``grad_``. The engine sums over broadcast
-        dimensions, and casts.
+        ``_shape``, ``_strides`` or ``_dtype``; ``out`` (the first output), ``second_out``,
+        ``third_out`` or ``outs``; ``grad`` (the first output's) or ``grads`` (None where there is
+        none). An op's own parameter named ``grad`` is asked for as ``grad_``. The engine sums over
+        broadcast dimensions, and casts.
         """
         for name, formula in formulas.items():
             requests = list(_requests(self.parameters, formula)) if formula else []

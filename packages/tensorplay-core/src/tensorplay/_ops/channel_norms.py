@@ -99,13 +99,16 @@ def _(
     input: Any,
     weight: Any,
     mean_shape: Any,
-    outs: Any,
+    second_out: Any,
+    third_out: Any,
     groups: Any,
     eps: Any,
     needs: Any,
 ) -> Any:
     fixed = mean_shape is not None
-    return _channel_norm_backward(grad, input, weight, outs[1], outs[2], fixed, groups, eps, needs)
+    return _channel_norm_backward(
+        grad, input, weight, second_out, third_out, fixed, groups, eps, needs
+    )
 
 
 def _check_channels(input: Tensor, **per_channel: Tensor | None) -> None:

@@ -48,8 +48,8 @@ def _cross_entropy_backward(
 
 
 _cross_entropy.vjp(
-    input=lambda grad, input, target, outs, ignore_index: _cross_entropy_backward(
-        grad, input, target, outs[1], ignore_index
+    input=lambda grad, input, target, second_out, ignore_index: _cross_entropy_backward(
+        grad, input, target, second_out, ignore_index
     )
 )
 

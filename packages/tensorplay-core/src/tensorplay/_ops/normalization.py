@@ -74,9 +74,16 @@ def _layer_norm_backward(
 
 @_layer_norm.joint_vjp("input", "weight", "bias")
 def _(
-    grad: Tensor, input: Tensor, weight: Tensor | None, outs: Any, dims: int, eps: float, needs: Any
+    grad: Tensor,
+    input: Tensor,
+    weight: Tensor | None,
+    second_out: Any,
+    third_out: Any,
+    dims: int,
+    eps: float,
+    needs: Any,
 ) -> Any:
-    return _layer_norm_backward(grad, input, weight, outs[1], outs[2], dims, eps, needs)
+    return _layer_norm_backward(grad, input, weight, second_out, third_out, dims, eps, needs)
 
 
 def parameter_dtype(input: Tensor, *parameters: Tensor | None) -> DType:

@@ -28,11 +28,9 @@ def along(input: Tensor, dim: int, run: Callable[[Tensor, int], Any]) -> Any:
     )
 
 
-def picked_gradient(
-    grad: Tensor, input_shape: Ints, dim: int, outs: tuple[Tensor, Tensor]
-) -> Tensor:
+def picked_gradient(grad: Tensor, input_shape: Ints, dim: int, second_out: Tensor) -> Tensor:
     """The formula of an op that returns some of its input's values, and their indices."""
-    return grad.new_zeros(input_shape).scatter_add_(dim, outs[1], grad)
+    return grad.new_zeros(input_shape).scatter_add_(dim, second_out, grad)
 
 
 @op(shaped(lambda input, dim, descending: [input, (input.shape, tp.int64)]))

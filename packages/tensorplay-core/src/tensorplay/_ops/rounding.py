@@ -105,7 +105,7 @@ def frexp(input: Tensor) -> tuple[Tensor, Tensor]:
     """Mantissas of size 0.5 up to 1, and the exponents that ``ldexp`` turns them back with."""
 
 
-frexp.vjp(input=lambda grad, outs: ldexp(grad, -outs[1]))
+frexp.vjp(input=lambda grad, second_out: ldexp(grad, -second_out))
 
 
 @host_kernel(frexp)

@@ -218,19 +218,23 @@ double total_of(const double* values, i64 count) {
   return total;
 }
 
-// Two passes: the second is centred on the first one's mean, so a large mean costs no digits.
+// A mean that is large beside the deviation would cost the variance its digits, so then a second
+// pass is centred on it.
 template <class T>
 void measure(Channels<T>& channels, const Slab& slab, const Shape& shape, const T* x, T* means,
              T* variances) {
   const i64 size = shape.group_size;
   const double share = 1 / shape.group_elements();
   std::fill_n(channels.centre, slab.channels, 0);
-  for (int pass = 0; pass < 2; ++pass) {
+  bool precise = false;
+  for (int pass = 0; pass < 2 && !precise; ++pass) {
+    precise = true;
     channels.sum(x, nullptr);
     for (i64 c = 0, group = 0; c < slab.channels; c += size, ++group) {
       const double drift = total_of(channels.plain + c, size) * share;
       const double variance = total_of(channels.weighted + c, size) * share - drift * drift;
       if (!pass || std::isfinite(drift)) means[group] = channels.centre[c] + drift;
+      precise &= std::isfinite(variance) && drift * drift <= 4 * variance;
       variances[group] = variance < 0 ? 0 : variance;
       std::fill_n(channels.centre + c, size, means[group]);
     }

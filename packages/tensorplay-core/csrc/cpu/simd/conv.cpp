@@ -121,7 +121,7 @@ void compute(const Convolution<T>& conv, Wanted wanted) {
   if (!has_terms) return fill_with_bias(conv.result, conv.bias);
   if (convolve_pointwise(conv)) return;
   if constexpr (std::is_same_v<T, float>) {
-    if (convolve_by_winograd(conv)) return;
+    if (convolve_by_winograd(conv) || convolve_planes(conv)) return;
   }
   depthwise ? convolve_depthwise(conv) : convolve_directly(conv);
 }

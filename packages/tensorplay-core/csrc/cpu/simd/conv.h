@@ -130,6 +130,9 @@ void convolve_depthwise(const Convolution<T>& conv);
 template <class T>
 void correlate_depthwise(const Convolution<T>& conv);
 
+// False if the tensors are not planes with long enough rows, or another method would be faster.
+bool convolve_planes(const Convolution<float>& conv);
+
 // False if Winograd's method does not apply, would be slower, or met a value that is not finite,
 // which it would spread to its neighbours.
 bool convolve_by_winograd(const Convolution<float>& conv);

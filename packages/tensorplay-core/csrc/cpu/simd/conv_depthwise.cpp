@@ -9,8 +9,6 @@
 namespace tp::cpu::TP_ISA {
 namespace {
 
-constexpr int kChains = 8;
-
 // Cuts a phase into boxes whose windows on the source are about the size of the first cache.
 struct Boxes {
   Extent size, counts;
@@ -45,7 +43,7 @@ class Window {
       const i64 start = box % boxes_.counts[axis] * boxes_.size[axis];
       size[axis] = std::min(boxes_.size[axis], phase_.count[axis] - start);
       origin[axis] = phase_.origin[axis] + start * phase_.step[axis];
-      corner_[axis] = phase_.first[axis] + start * phase_.spacing[axis];
+      corner[axis] = phase_.first[axis] + start * phase_.spacing[axis];
     }
     const Extent window = phase_.window(size);
     read_window(memory_.as<T>(), conv_.source, image, channel, lanes, origin, window);
@@ -61,10 +59,10 @@ class Window {
   T* result_row(i64 image, i64 channel, i64 z, i64 y) const {
     return conv_.result.at(
         image, channel,
-        {corner_[0] + z * phase_.spacing[0], corner_[1] + y * phase_.spacing[1], corner_[2]});
+        {corner[0] + z * phase_.spacing[0], corner[1] + y * phase_.spacing[1], corner[2]});
   }
 
-  Extent size;
+  Extent corner, size;  // of the box, in the result
   i64* offsets;  // of each tap, from a pixel's place in `source_row`
 
  private:
@@ -72,7 +70,7 @@ class Window {
   const Phase& phase_;
   const Boxes& boxes_;
   const Workspace memory_;
-  Extent corner_, strides_;
+  Extent strides_;
 };
 
 template <class T, int kCount>
@@ -98,21 +96,36 @@ template <class T>
                                weights, taps, bias);
     }
   };
-  if (count >= kChains && step == kLanes<T>) return sweep.template operator()<kChains>(kLanes<T>);
+  // The last sweep repeats pixels, so take the width that repeats fewer.
+  if (step == kLanes<T> && count >= 7) {
+    return round_up(count, 7) < round_up(count, 8) ? sweep.template operator()<7>(kLanes<T>)
+                                                   : sweep.template operator()<8>(kLanes<T>);
+  }
   count >= 4 ? sweep.template operator()<4>(step) : sweep.template operator()<1>(step);
 }
 
+// Adds to each tap's total what a box of the gradient gives it.
 template <class T>
-TP_INLINE Vec<T> dot_rows(const T* grad, const T* from, i64 step, i64 count) {
-  Vec<T> sums[4] = {};
-  i64 x = 0;
-  for (; x + 4 <= count; x += 4) {
-    for (int i = 0; i < 4; ++i) {
-      sums[i] += load(grad + (x + i) * kLanes<T>) * load(from + (x + i) * step);
+void correlate_box(Vec<T>* totals, const T* grad, const Window<T>& window, i64 step, i64 taps) {
+  constexpr int kTaps = 9;
+  for (i64 first = 0; first < taps; first += kTaps) {
+    Vec<T> sums[kTaps] = {};
+    i64 offsets[kTaps];
+    for (int i = 0; i < kTaps; ++i) offsets[i] = window.offsets[std::min(first + i, taps - 1)];
+    const T* next = grad;
+    for (i64 z = 0; z < window.size[0]; ++z) {
+      for (i64 y = 0; y < window.size[1]; ++y) {
+        const T* from = window.source_row(z, y);
+        for (i64 x = window.size[2]; x--; from += step, next += kLanes<T>) {
+          asm("" : "+r"(from));  // one pointer that moves, and not one for each tap
+          for (int i = 0; i < kTaps; ++i) sums[i] += load(next) * load(from + offsets[i]);
+        }
+      }
+    }
+    for (int i = 0; i < kTaps; ++i) {
+      if (first + i < taps) totals[first + i] += sums[i];
     }
   }
-  for (; x < count; ++x) sums[0] += load(grad + x * kLanes<T>) * load(from + x * step);
-  return (sums[0] + sums[1]) + (sums[2] + sums[3]);
 }
 
 // Moving a pixel in and out of the lanes costs about as much as this many taps.
@@ -176,27 +189,18 @@ void correlate_depthwise(const Convolution<T>& conv) {
   const i64 parts = threads == 1 ? 1 : std::min(count, divide_up(4 * threads, vectors));
   const Buffer<T> others((parts - 1) * filter.numel());
   parallel_for(parts * vectors, threads == 1 ? vectors : 1, [&](i64 begin, i64 end) {
-    const Workspace scratch((2 * taps + boxes.size[2]) * kVectorBytes);
-    Vec<T>*totals = scratch.as<Vec<T>>(), *sums = totals + taps;
-    T* row = scratch.as<T>() + 2 * taps * kLanes<T>;
+    const Workspace scratch((taps + volume_of(boxes.size)) * kVectorBytes);
+    Vec<T>* totals = scratch.as<Vec<T>>();
+    T* pixels = scratch.as<T>() + taps * kLanes<T>;
     Window<T> window(conv, phase, boxes);
     for (i64 task = begin; task < end; ++task) {
       const i64 part = task / vectors, channel = task % vectors * kLanes<T>;
       const i64 lanes = std::min<i64>(kLanes<T>, filter.groups - channel);
-      std::memset(totals, 0, 2 * taps * kVectorBytes);
+      std::memset(totals, 0, taps * kVectorBytes);
       for (auto [box, stop] = share_of(count, part, parts); box < stop; ++box) {
         window.read(box / per_image, channel, lanes, box % per_image);
-        for (i64 z = 0; z < window.size[0]; ++z) {
-          for (i64 y = 0; y < window.size[1]; ++y) {
-            to_lanes(row, kLanes<T>, window.result_row(box / per_image, channel, z, y),
-                     grad.strides[2], window.size[2], grad.channel_stride, lanes);
-            for (i64 tap = 0; tap < taps; ++tap) {
-              sums[tap] += dot_rows(row, window.source_row(z, y) + window.offsets[tap],
-                                    phase.step[2] * kLanes<T>, window.size[2]);
-            }
-          }
-        }
-        for (i64 tap = 0; tap < taps; ++tap) totals[tap] += std::exchange(sums[tap], Vec<T>{});
+        read_window(pixels, grad, box / per_image, channel, lanes, window.corner, window.size);
+        correlate_box(totals, pixels, window, phase.step[2] * kLanes<T>, taps);
       }
       T* whole = part ? others.data() + (part - 1) * filter.numel() : filter.data;
       from_lanes(scratch.as<T>(), kLanes<T>, whole + channel * filter.group_stride,

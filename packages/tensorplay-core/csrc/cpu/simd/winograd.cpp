@@ -8,7 +8,7 @@
 
 #include "cpu/pool.h"
 #include "cpu/simd/conv.h"
-#include "cpu/simd/gemm.h"
+#include "cpu/simd/winograd_points.h"
 #include "cpu/simd/winograd_transforms.h"
 #include "cpu/workspace.h"
 
@@ -16,37 +16,20 @@ namespace tp::cpu::TP_ISA {
 namespace {
 
 constexpr i64 kWidth = kPanelWidth<float>, kStep = kLanes<float>;
-constexpr i64 kLine = 16;      // floats in a cache line
 constexpr i64 kRunTiles = 16;  // side by side, in one window
 
-// A matrix for each point. Strides are an odd number of cache lines, to spread over the sets.
-struct Points {
-  float* data;
-  i64 row_stride, point_stride;
-
-  Points(i64 rows, i64 columns) : data(nullptr) {
-    row_stride = columns <= kWidth ? kWidth : (divide_up(columns, kLine) | 1) * kLine;
-    point_stride = (divide_up(rows * row_stride, kLine) | 1) * kLine;
-  }
-  Points in(float* memory) const {
-    Points placed = *this;
-    return placed.data = memory, placed;
-  }
-  Points from(i64 row, i64 column = 0) const { return in(data + row * row_stride + column); }
-  Matrix operator[](i64 point) const { return row_major(data + point * point_stride, row_stride); }
-};
+i64 knob(const char* name, i64 value) { const char* text = std::getenv(name); return text ? atoi(text) : value; } //KNOB
 
 // Spreads `count` squares, `step` apart in a window with rows `pitch` apart, over rows of points.
 template <class M>
 void spread(const float* from, i64 step, i64 pitch, i64 column_step, i64 count, Points to) {
   for (; count--; from += step, to.data += to.row_stride) {
     float* next = to.data;
-    transform_square<M, false>(
-        [&](int i, int j) { return load(from + i * pitch + j * column_step); },
-        [&](int, int, Floats value) {
-          store(next, value), next += to.point_stride;
-          asm("" : "+r"(next));  // or each address would be kept in memory
-        });
+    transform_square<M, false>([&](int i, int j) { return load(from + i * pitch + j * column_step); },
+                               [&](int, int, Floats value) {
+                                 store(next, value), next += to.point_stride;
+                                 asm("" : "+r"(next));  // or each address would be kept in memory
+                               });
   }
 }
 
@@ -104,7 +87,7 @@ const Transforms* choose(const Convolution<float>& conv) {
     return nullptr;
   }
   // In vector multiply-adds, with what transforming one point of a tile or a filter costs.
-  constexpr double kTileCost = 14, kFilterCost = 6;
+  constexpr double kTileCost = 14, kFilterCost = 4;
   const double in = filter.inputs, out = round_up(filter.outputs, kStep);
   double least = 9 * in * out * conv.result.count * volume_of(size);
   const Transforms* best = nullptr;
@@ -113,7 +96,7 @@ const Transforms* choose(const Convolution<float>& conv) {
     const double tiles = conv.result.count * divide_up(size[1], tile) * divide_up(size[2], tile);
     const double cost = (tile + 2) * (tile + 2) *
                         (in * out * (tiles + kFilterCost) + kTileCost * tiles * (in + out));
-    if (cost < least) least = cost, best = each;
+    if (knob("KF", 0) ? knob("KF", 0) == tile : cost < least) least = cost, best = each;
   }
   return best;
 }
@@ -152,10 +135,10 @@ class Tiling {
   }
 
   void spread_whole_source(Points to) const {
-    const i64 lines = divide_up(inputs, kLine), parts = std::min(tiles, divide_up(threads, lines));
+    const i64 lines = divide_up(inputs, kLineFloats), parts = std::min(tiles, divide_up(threads, lines));
     run(lines * parts, [&](i64 task) {
       const auto [begin, end] = share_of(tiles, task / lines, parts);
-      const auto [first, last] = share_of(inputs, task % lines, lines, kLine);
+      const auto [first, last] = share_of(inputs, task % lines, lines, kLineFloats);
       spread_source(to.from(begin), begin, end, first, last);
     });
   }
@@ -168,11 +151,13 @@ class Tiling {
   // Rows are input channels, and columns are a panel's outputs.
   void spread_filter(Points to, i64 panel, i64 first, i64 last) const {
     constexpr i64 kInputs = 8;
+ const i64 ahead = knob("KH", 8);
     alignas(64) float taps[kInputs * 9 * kWidth];
     const i64 width = width_of(panel), direction = conv_.transposed ? -kWidth : kWidth;
     for (i64 input = first; input < last; input += kInputs) {
       const i64 count = std::min(kInputs, last - input);
       pack_panel(taps, conv_.filter, conv_.filter.at(group_, panel * kWidth, input), width, count);
+      if (ahead && input + ahead + kInputs <= inputs) prefetch_filter(panel, input + ahead, kInputs);
       for (i64 lane = 0; lane < width; lane += kStep) {
         transforms_.taps(taps + lane + (conv_.transposed ? 8 * kWidth : 0), 9 * kWidth,
                          3 * direction, direction, count, to.from(input - first, lane));
@@ -185,8 +170,7 @@ class Tiling {
     alignas(64) float window[4 * 4 * kRunTiles * kStep];
     Floats check{};
     for_runs(begin, end, [&](i64 at, i64 count, i64 image, i64 y, i64 x) {
-      const i64 pitch = count * tile_ * kStep,
-                columns = std::min(count * tile_, result.size[2] - x);
+      const i64 pitch = count * tile_ * kStep, columns = std::min(count * tile_, result.size[2] - x);
       for (i64 lane = 0; lane < width_of(panel); lane += kStep) {
         const i64 channel = group_ * outputs + panel * kWidth + lane;
         const i64 lanes = std::min(kStep, width_of(panel) - lane);
@@ -208,19 +192,12 @@ class Tiling {
     for (i64 lane = 0; lane < width_of(panel); lane += kStep) {
       const Floats found = transforms_.tap_gradients(to + lane, 9 * kWidth, 3 * kWidth, kWidth,
                                                      count, from.from(0, lane), Floats{});
-      note(load_first(reinterpret_cast<const float*>(&found),
-                      std::min(kStep, width_of(panel) - lane)));
+      note(load_first(reinterpret_cast<const float*>(&found), std::min(kStep, width_of(panel) - lane)));
     }
   }
 
-  // c = a b at every point, with a transposed if `across_tiles`.
-  void multiply(Points c, Points a, Points b, i64 m, i64 panel, i64 k, bool accumulate,
-                bool across_tiles = false) const {
-    const i64 n = round_up(width_of(panel), kStep);
-    for (i64 point = 0; point < points; ++point) {
-      gemm_block<float>({m, n, k, across_tiles ? a[point].transposed() : a[point], b[point],
-                         c.data + point * c.point_stride, c.row_stride, nullptr, accumulate});
-    }
+  void multiply(Points c, Points a, Points b, i64 m, i64 panel, i64 k, bool accumulate) const {
+    multiply_points({c, a, b, points, m, width_of(panel), k, accumulate});
   }
 
  private:
@@ -234,9 +211,8 @@ class Tiling {
     }
   }
 
-  void spread_tiles(decltype(Transforms::inputs) transform, i64 overlap,
-                    const Images<float>& images, Extent margin, i64 channel, i64 channels,
-                    Points to, i64 begin, i64 end) const {
+  void spread_tiles(decltype(Transforms::inputs) transform, i64 overlap, const Images<float>& images,
+                    Extent margin, i64 channel, i64 channels, Points to, i64 begin, i64 end) const {
     alignas(64) float window[6 * (4 * kRunTiles + 2) * kStep];
     for_runs(begin, end, [&](i64 at, i64 count, i64 image, i64 y, i64 x) {
       const Extent size{1, tile_ + overlap, count * tile_ + overlap};
@@ -246,6 +222,18 @@ class Tiling {
         transform(window, tile_ * kStep, size[2] * kStep, kStep, count, to.from(at - begin, lane));
       }
     });
+  }
+
+  // A panel's part of the filter lies in more runs than the hardware follows.
+  void prefetch_filter(i64 panel, i64 input, i64 count) const {
+    const Filter<float>& filter = conv_.filter;
+    if (filter.tap_stride != 1) return;
+    const i64 runs = conv_.transposed ? count : width_of(panel);
+    const i64 length = 9 * (conv_.transposed ? width_of(panel) : count);
+    const float* from = filter.at(group_, panel * kWidth, input);
+    for (i64 run = 0; run < runs; ++run, from += std::max(filter.input_stride, filter.output_stride)) {
+      for (i64 at = 0; at < length; at += kLineFloats) __builtin_prefetch(from + at, 0, 2);
+    }
   }
 
   void note(Floats check) const {
@@ -273,7 +261,7 @@ void convolve_sharing_filter(const Tiling& t) {
     t.spread_filter(filter_of(task / parts).from(first), task / parts, first, last);
   });
   const i64 fitting = core_cache_bytes() / 2 / (t.points * t.inputs * sizeof(float));
-  const i64 blocks = blocks_for(t, std::clamp<i64>(fitting / 6 * 6, 24, 48));
+  const i64 blocks = blocks_for(t, knob("KA", std::clamp<i64>(fitting / 6 * 6, 24, 48)));
   t.run(blocks, [&](i64 block) {
     const auto [begin, end] = share_of(t.tiles, block, blocks, kTileRows);
     Points source(end - begin, t.inputs), sums(end - begin, kWidth);
@@ -293,8 +281,8 @@ void convolve_sharing_source(const Tiling& t) {
   source.data = sources.data();
   t.spread_whole_source(source);
   const i64 parts = std::min(divide_up(t.tiles, kTileRows),
-                             std::max(divide_up(t.threads, t.panels), divide_up(t.tiles, i64(96))));
-  const i64 depth = std::min(t.inputs, i64(64));
+                             std::max(divide_up(t.threads, t.panels), divide_up(t.tiles, knob("KT", 96))));
+  const i64 depth = std::min(t.inputs, knob("KD", 64));
   t.run(t.panels * parts, [&](i64 task) {
     const i64 panel = task % t.panels;
     const auto [begin, end] = share_of(t.tiles, task / t.panels, parts, kTileRows);
@@ -321,7 +309,7 @@ void correlate_tiles(const Tiling& t, Points source, i64 begin, i64 end, i64 pan
   t.spread_gradient(gradient, begin, end, panel);
   for (i64 input = first; input < last; input += rows) {
     const i64 count = std::min(rows, last - input);
-    t.multiply(sums, source.from(0, input), gradient, count, panel, end - begin, false, true);
+    t.multiply(sums, source.from(0, input).transposed(), gradient, count, panel, end - begin, false);
     t.collect_filter(place(input), sums, count, panel);
     done(input, count);
   }
@@ -332,18 +320,17 @@ void correlate_sharing_source(const Tiling& t, const Filter<float>& filter, floa
   const Buffer<float> sources(t.size_of(source));
   source.data = sources.data();
   t.spread_whole_source(source);
-  const i64 parts = std::min(divide_up(t.threads, t.panels), t.inputs / kLine), rows = i64(48);
+  const i64 parts = std::min(divide_up(t.threads, t.panels), t.inputs / kLineFloats), rows = knob("KR", 48);
   t.run(t.panels * parts, [&](i64 task) {
     const i64 panel = task / parts;
-    const auto [first, last] = share_of(t.inputs, task % parts, parts, kLine);
+    const auto [first, last] = share_of(t.inputs, task % parts, parts, kLineFloats);
     const Workspace sums(rows * 9 * kWidth * sizeof(float));
     correlate_tiles(
         t, source, 0, t.tiles, panel, first, last, rows,
         [&](i64) { return std::fill_n(sums.as<float>(), rows * 9 * kWidth, 0), sums.as<float>(); },
         [&](i64 input, i64 count) {
-          unpack_panel(sums.as<float>(), filter,
-                       to + (filter.at(0, panel * kWidth, input) - filter.data), t.width_of(panel),
-                       count);
+          unpack_panel(sums.as<float>(), filter, to + (filter.at(0, panel * kWidth, input) - filter.data),
+                       t.width_of(panel), count);
         });
   });
 }
@@ -354,7 +341,7 @@ void correlate_by_parts(const Tiling& t, const Filter<float>& filter, float* to)
   const Buffer<float> others((parts - 1) * size);
   t.run(parts, [&](i64 part) {
     const auto [low, high] = share_of(t.tiles, part, parts);
-    const i64 blocks = divide_up(high - low, i64(64));
+    const i64 blocks = divide_up(high - low, knob("KW", 128));
     Points source(divide_up(high - low, blocks), t.inputs);
     const Workspace scratch((t.size_of(source) + t.panels * panel_size) * sizeof(float));
     source.data = scratch.as<float>();
@@ -385,7 +372,7 @@ bool convolve_by_winograd(const Convolution<float>& conv) {
   const Transforms* transforms = choose(conv);
   for (i64 group = 0; transforms && group < conv.filter.groups; ++group) {
     const Tiling t(conv, *transforms, group);
-    t.tiles < t.outputs ? convolve_sharing_source(t) : convolve_sharing_filter(t);
+    t.tiles * knob("KS", 4) < t.outputs * 4 ? convolve_sharing_source(t) : convolve_sharing_filter(t);
     if (!t.stayed_finite()) return false;
   }
   return transforms;
@@ -395,8 +382,7 @@ bool correlate_by_winograd(const Convolution<float>& conv) {
   const Transforms* transforms = choose(conv);
   for (i64 group = 0; transforms && group < conv.filter.groups; ++group) {
     const Tiling t(conv, *transforms, group);
-    const auto method =
-        t.tiles < i64(64) * t.threads ? correlate_sharing_source : correlate_by_parts;
+    const auto method = t.tiles < knob("KC", 64) * t.threads ? correlate_sharing_source : correlate_by_parts;
     method(t, conv.filter, conv.filter.at(group, 0));
     if (!t.stayed_finite()) return false;
   }

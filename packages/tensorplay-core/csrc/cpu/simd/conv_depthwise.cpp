@@ -63,7 +63,7 @@ class Window {
   }
 
   Extent corner, size;  // of the box, in the result
-  i64* offsets;  // of each tap, from a pixel's place in `source_row`
+  i64* offsets;         // of each tap, from a pixel's place in `source_row`
 
  private:
   const Convolution<T>& conv_;

@@ -12,7 +12,6 @@ namespace {
 constexpr i64 kStep = kLanes<float>, kMostOutputs = 4, kMostVectors = 8, kColumnRows = 7;
 
 // Where a vector of pixels lies in the window and in the result.
-i64 knob(const char* name, i64 value) { const char* text = std::getenv(name); return text ? atoi(text) : value; } //KNOB
 struct Spot {
   i64 read, write;
 };
@@ -22,6 +21,7 @@ struct Sweep {
   const Spot* spots;  // the last one repeats, to fill a tile
   const i64* offsets;
   i64 count, depth, spacing, channel_stride, read_pitch, write_pitch;
+  const float* next_source = nullptr;  // where the next band is likely to start
 };
 
 // `weights` has a row of kMostOutputs for the bias, and one for each offset.
@@ -60,7 +60,8 @@ void filter_spots(const Sweep& sweep, const float* weights, float* result) {
 #pragma GCC unroll 1
     for (int at = 0; spacing > 1 && at < kOutputs * kVectors; ++at) {
       float* to = result + spots[at % kVectors].write + at / kVectors * channel_stride;
-      for (int lane = 0; lane < kStep; ++lane) to[lane * spacing] = (&spaced[0][0][0])[at * kStep + lane];
+      for (int lane = 0; lane < kStep; ++lane)
+        to[lane * spacing] = (&spaced[0][0][0])[at * kStep + lane];
     }
   }
 }
@@ -70,7 +71,13 @@ void filter_spots(const Sweep& sweep, const float* weights, float* result) {
 template <int kTall>
 void filter_columns(const Sweep& sweep, const float* weights, float* result) {
   const i64 read_pitch = sweep.read_pitch, write_pitch = sweep.write_pitch;
+  const float *next_source = sweep.next_source, *next_result = result + kColumnRows * write_pitch;
   for (const Spot *spot = sweep.spots, *end = spot + sweep.count; spot != end; ++spot) {
+    // Memory sets the pace, and the hardware does not fetch ahead through this order of access.
+    for (int at = 0; at < kColumnRows * kStep; at += 16) {
+      __builtin_prefetch(next_source + at, 0, 2), __builtin_prefetch(next_result + at, 1);
+    }
+    next_source += kColumnRows * kStep, next_result += kColumnRows * kStep;
     Vec<float> sums[kColumnRows], factors[kTall];
     for (Vec<float>& sum : sums) sum = splat(weights[0]);
     for (i64 at = 0; at < sweep.depth; at += kTall) {
@@ -97,7 +104,8 @@ void filter_columns(const Sweep& sweep, const float* weights, float* result) {
 using Filtering = void (*)(const Sweep&, const float*, float*);
 
 int compare_by_column(const void* first, const void* second) {
-  const Extent &a = static_cast<const Phase::Tap*>(first)->offset, &b = static_cast<const Phase::Tap*>(second)->offset;
+  const Extent &a = static_cast<const Phase::Tap*>(first)->offset,
+               &b = static_cast<const Phase::Tap*>(second)->offset;
   const int axis = a[0] != b[0] ? 0 : a[2] != b[2] ? 2 : 1;
   return (a[axis] > b[axis]) - (a[axis] < b[axis]);
 }
@@ -109,7 +117,10 @@ Filtering column_filter_for(const Convolution<float>& conv) {
     return nullptr;
   }
   const i64 tall = conv.kernel[1];
-  return tall == 3 ? filter_columns<3> : tall == 5 ? filter_columns<5> : tall == 7 ? filter_columns<7> : nullptr;
+  return tall == 3   ? filter_columns<3>
+         : tall == 5 ? filter_columns<5>
+         : tall == 7 ? filter_columns<7>
+                     : nullptr;
 }
 
 // Copies a box of one plane, with zeros where it leaves the image. Writes a vector too far.
@@ -154,7 +165,8 @@ Buffer<float> pack_weights(const Convolution<float>& conv, const Phase& phase) {
       *to = conv.bias ? conv.bias[group * filter.outputs + output] : 0;
       for (i64 input = 0; input < filter.inputs; ++input) {
         const float* from = filter.at(group, output, input);
-        for (const Phase::Tap& tap : phase.taps) *(to += kMostOutputs) = from[tap.index * filter.tap_stride];
+        for (const Phase::Tap& tap : phase.taps)
+          *(to += kMostOutputs) = from[tap.index * filter.tap_stride];
       }
     }
   }
@@ -183,26 +195,38 @@ void convolve_phase(const Convolution<float>& conv, const Phase& phase) {
   const i64 columns = divide_up(phase.count[2], across);
   const i64 fitting = 4096 / (filter.inputs * phase.reach[0] * (columns + phase.reach[2]));
   const i64 rows_each = by_columns ? kColumnRows : 1;
-  const i64 least_rows = round_up(divide_up(std::max(fitting, 3 * phase.reach[1]), phase.step[1]), rows_each);
+  const i64 least_rows =
+      round_up(divide_up(std::max(fitting, 3 * phase.reach[1]), phase.step[1]), rows_each);
   const i64 bands = std::max<i64>(phase.count[1] / least_rows, 1);
-  const i64 rows = std::min(phase.count[1], divide_up(phase.count[1], bands * rows_each) * rows_each);
+  const i64 rows =
+      std::min(phase.count[1], divide_up(phase.count[1], bands * rows_each) * rows_each);
   const Extent largest = phase.window({1, rows, columns});
   const i64 pitch = round_up(largest[2], kStep), plane = largest[0] * largest[1] * pitch;
   const Extent strides{largest[1] * pitch, pitch, 1};
-  const i64 depth = filter.inputs * phase.taps.size(), sets = divide_up(filter.outputs, kMostOutputs);
+  const i64 depth = filter.inputs * phase.taps.size(),
+            sets = divide_up(filter.outputs, kMostOutputs);
   const Buffer<float> weights = pack_weights(conv, phase);
   const Buffer<i64> offsets(depth);
   for (i64 input = 0, at = 0; input < filter.inputs; ++input) {
-    for (const Phase::Tap& tap : phase.taps) offsets[at++] = input * plane + dot(tap.offset, strides);
+    for (const Phase::Tap& tap : phase.taps)
+      offsets[at++] = input * plane + dot(tap.offset, strides);
   }
   const i64 tasks = result.count * filter.groups * phase.count[0] * bands * across;
   const i64 grain = divide_up(16384 * kStep, rows * columns * filter.outputs * (depth + 8));
   parallel_for(tasks, grain, [&](i64 begin, i64 end) {
     const Workspace memory((filter.inputs * plane + 2 * kStep) * sizeof(float));
     const Workspace spots((rows * divide_up(columns, kStep) + kMostVectors) * sizeof(Spot));
-    float* window = memory.as<float>() + (phase.origin[2] & (kStep - 1));  // aligns the image's rows
-    Sweep sweep{window, spots.as<Spot>(), offsets.data(), 0, depth, phase.spacing[2], result.channel_stride,
-                phase.step[1] * pitch, phase.spacing[1] * result.strides[1]};
+    float* window =
+        memory.as<float>() + (phase.origin[2] & (kStep - 1));  // aligns the image's rows
+    Sweep sweep{window,
+                spots.as<Spot>(),
+                offsets.data(),
+                0,
+                depth,
+                phase.spacing[2],
+                result.channel_stride,
+                phase.step[1] * pitch,
+                phase.spacing[1] * result.strides[1]};
     Extent listed{};
     for (i64 task = begin; task < end; ++task) {
       const auto [left, right] = share_of(phase.count[2], task % across, across);
@@ -210,7 +234,8 @@ void convolve_phase(const Convolution<float>& conv, const Phase& phase) {
       const i64 layer = task / across / bands, group = layer / phase.count[0] % filter.groups;
       const i64 image = layer / phase.count[0] / filter.groups;
       const Extent start{layer % phase.count[0], top, left}, size{1, bottom - top, right - left};
-      if (size != listed) sweep.count = list_spots(spots.as<Spot>(), sweep, listed = size, rows_each);
+      if (size != listed)
+        sweep.count = list_spots(spots.as<Spot>(), sweep, listed = size, rows_each);
       Extent origin, corner;
       for (int axis = 0; axis < 3; ++axis) {
         origin[axis] = phase.origin[axis] + start[axis] * phase.step[axis];
@@ -220,11 +245,13 @@ void convolve_phase(const Convolution<float>& conv, const Phase& phase) {
         read_plane(window + input * plane, strides, source,
                    source.at(image, group * filter.inputs + input), origin, phase.window(size));
       }
+      sweep.next_source = source.at(image, group * filter.inputs, {start[0], bottom, 0});
       for (i64 set = 0; set < sets; ++set) {
         constexpr std::array kTiles{filter_spots<1, kMostVectors>, filter_spots<2, 4>,
                                     filter_spots<3, kRegisters / 8 + 1>,
                                     filter_spots<4, kRegisters / 8>};
-        const i64 output = set * kMostOutputs, outputs = std::min(kMostOutputs, filter.outputs - output);
+        const i64 output = set * kMostOutputs,
+                  outputs = std::min(kMostOutputs, filter.outputs - output);
         (by_columns ? by_columns : kTiles[outputs - 1])(
             sweep, &weights[(group * sets + set) * (1 + depth) * kMostOutputs],
             result.at(image, group * filter.outputs + output, corner));
@@ -240,14 +267,15 @@ bool convolve_planes(const Convolution<float>& conv) {
   const i64 spacing = conv.transposed ? conv.stride[2] : 1, width = conv.result.size[2] / spacing;
   // Depthwise filters do fill vectors, with groups, and that is faster unless loads can be shared.
   const bool depthwise = filter.inputs == 1 && filter.outputs == 1 && filter.groups >= kStep;
-  const bool suits = depthwise ? (column_filter_for(conv) && width >= knob("KP", 12) * kStep / 8)
+  const bool suits = depthwise ? column_filter_for(conv) && width >= 3 * kStep / 2
                                : filter.outputs < kStep || filter.inputs * filter.taps <= 16;
   if (!suits || conv.source.channels_last() || conv.result.channels_last() ||
       conv.stride[2] != spacing || width < kStep) {
     return false;
   }
   for (Phase& phase : phases_of(conv)) {
-    if (column_filter_for(conv) && !phase.taps.empty()) std::qsort(phase.taps.data(), phase.taps.size(), sizeof(Phase::Tap), compare_by_column);
+    if (column_filter_for(conv) && !phase.taps.empty())
+      std::qsort(phase.taps.data(), phase.taps.size(), sizeof(Phase::Tap), compare_by_column);
     convolve_phase(conv, phase);
   }
   return true;

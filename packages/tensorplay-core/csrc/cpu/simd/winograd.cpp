@@ -17,19 +17,35 @@ namespace {
 
 constexpr i64 kWidth = kPanelWidth<float>, kStep = kLanes<float>;
 constexpr i64 kRunTiles = 16;  // side by side, in one window
+constexpr i64 kChannelBlock = 64,
+              kSharingTiles = 96;  // that a block of the filter spans and serves
+constexpr i64 kGradientRows = 48, kSummedTiles = 128;  // the same for a block of its gradient
 
-i64 knob(const char* name, i64 value) { const char* text = std::getenv(name); return text ? atoi(text) : value; } //KNOB
+// Cache lines for a transform to fetch with each square, so that waiting for what comes next
+// overlaps its arithmetic.
+struct Prefetch {
+  const float* at;
+  i64 step, lines;
+
+  TP_INLINE void advance() {
+    for (i64 line = 0; line < lines; ++line) __builtin_prefetch(at + line * kLineFloats, 0, 2);
+    at += step;
+  }
+};
 
 // Spreads `count` squares, `step` apart in a window with rows `pitch` apart, over rows of points.
 template <class M>
-void spread(const float* from, i64 step, i64 pitch, i64 column_step, i64 count, Points to) {
+void spread(const float* from, i64 step, i64 pitch, i64 column_step, i64 count, Points to,
+            Prefetch prefetch) {
   for (; count--; from += step, to.data += to.row_stride) {
+    prefetch.advance();
     float* next = to.data;
-    transform_square<M, false>([&](int i, int j) { return load(from + i * pitch + j * column_step); },
-                               [&](int, int, Floats value) {
-                                 store(next, value), next += to.point_stride;
-                                 asm("" : "+r"(next));  // or each address would be kept in memory
-                               });
+    transform_square<M, false>(
+        [&](int i, int j) { return load(from + i * pitch + j * column_step); },
+        [&](int, int, Floats value) {
+          store(next, value), next += to.point_stride;
+          asm("" : "+r"(next));  // or each address would be kept in memory
+        });
   }
 }
 
@@ -96,7 +112,7 @@ const Transforms* choose(const Convolution<float>& conv) {
     const double tiles = conv.result.count * divide_up(size[1], tile) * divide_up(size[2], tile);
     const double cost = (tile + 2) * (tile + 2) *
                         (in * out * (tiles + kFilterCost) + kTileCost * tiles * (in + out));
-    if (knob("KF", 0) ? knob("KF", 0) == tile : cost < least) least = cost, best = each;
+    if (cost < least) least = cost, best = each;
   }
   return best;
 }
@@ -135,7 +151,8 @@ class Tiling {
   }
 
   void spread_whole_source(Points to) const {
-    const i64 lines = divide_up(inputs, kLineFloats), parts = std::min(tiles, divide_up(threads, lines));
+    const i64 lines = divide_up(inputs, kLineFloats),
+              parts = std::min(tiles, divide_up(threads, lines));
     run(lines * parts, [&](i64 task) {
       const auto [begin, end] = share_of(tiles, task / lines, parts);
       const auto [first, last] = share_of(inputs, task % lines, lines, kLineFloats);
@@ -150,17 +167,19 @@ class Tiling {
 
   // Rows are input channels, and columns are a panel's outputs.
   void spread_filter(Points to, i64 panel, i64 first, i64 last) const {
-    constexpr i64 kInputs = 8;
- const i64 ahead = knob("KH", 8);
+    constexpr i64 kInputs = kStep;
+    const Filter<float>& filter = conv_.filter;
     alignas(64) float taps[kInputs * 9 * kWidth];
     const i64 width = width_of(panel), direction = conv_.transposed ? -kWidth : kWidth;
     for (i64 input = first; input < last; input += kInputs) {
       const i64 count = std::min(kInputs, last - input);
-      pack_panel(taps, conv_.filter, conv_.filter.at(group_, panel * kWidth, input), width, count);
-      if (ahead && input + ahead + kInputs <= inputs) prefetch_filter(panel, input + ahead, kInputs);
+      pack_panel(taps, filter, filter.at(group_, panel * kWidth, input), width, count);
       for (i64 lane = 0; lane < width; lane += kStep) {
+        const Prefetch next{filter.at(group_, panel * kWidth + lane, input + 2 * kInputs),
+                            std::max(filter.input_stride, filter.output_stride),
+                            filter.tap_stride == 1 ? divide_up(9 * kStep, kLineFloats) : 0};
         transforms_.taps(taps + lane + (conv_.transposed ? 8 * kWidth : 0), 9 * kWidth,
-                         3 * direction, direction, count, to.from(input - first, lane));
+                         3 * direction, direction, count, to.from(input - first, lane), next);
       }
     }
   }
@@ -170,7 +189,8 @@ class Tiling {
     alignas(64) float window[4 * 4 * kRunTiles * kStep];
     Floats check{};
     for_runs(begin, end, [&](i64 at, i64 count, i64 image, i64 y, i64 x) {
-      const i64 pitch = count * tile_ * kStep, columns = std::min(count * tile_, result.size[2] - x);
+      const i64 pitch = count * tile_ * kStep,
+                columns = std::min(count * tile_, result.size[2] - x);
       for (i64 lane = 0; lane < width_of(panel); lane += kStep) {
         const i64 channel = group_ * outputs + panel * kWidth + lane;
         const i64 lanes = std::min(kStep, width_of(panel) - lane);
@@ -192,7 +212,8 @@ class Tiling {
     for (i64 lane = 0; lane < width_of(panel); lane += kStep) {
       const Floats found = transforms_.tap_gradients(to + lane, 9 * kWidth, 3 * kWidth, kWidth,
                                                      count, from.from(0, lane), Floats{});
-      note(load_first(reinterpret_cast<const float*>(&found), std::min(kStep, width_of(panel) - lane)));
+      note(load_first(reinterpret_cast<const float*>(&found),
+                      std::min(kStep, width_of(panel) - lane)));
     }
   }
 
@@ -211,29 +232,19 @@ class Tiling {
     }
   }
 
-  void spread_tiles(decltype(Transforms::inputs) transform, i64 overlap, const Images<float>& images,
-                    Extent margin, i64 channel, i64 channels, Points to, i64 begin, i64 end) const {
+  void spread_tiles(decltype(Transforms::inputs) transform, i64 overlap,
+                    const Images<float>& images, Extent margin, i64 channel, i64 channels,
+                    Points to, i64 begin, i64 end) const {
     alignas(64) float window[6 * (4 * kRunTiles + 2) * kStep];
     for_runs(begin, end, [&](i64 at, i64 count, i64 image, i64 y, i64 x) {
       const Extent size{1, tile_ + overlap, count * tile_ + overlap};
       for (i64 lane = 0; lane < channels; lane += kStep) {
         read_window(window, images, image, channel + lane, std::min(kStep, channels - lane),
                     {0, y - margin[1], x - margin[2]}, size);
-        transform(window, tile_ * kStep, size[2] * kStep, kStep, count, to.from(at - begin, lane));
+        transform(window, tile_ * kStep, size[2] * kStep, kStep, count, to.from(at - begin, lane),
+                  {});
       }
     });
-  }
-
-  // A panel's part of the filter lies in more runs than the hardware follows.
-  void prefetch_filter(i64 panel, i64 input, i64 count) const {
-    const Filter<float>& filter = conv_.filter;
-    if (filter.tap_stride != 1) return;
-    const i64 runs = conv_.transposed ? count : width_of(panel);
-    const i64 length = 9 * (conv_.transposed ? width_of(panel) : count);
-    const float* from = filter.at(group_, panel * kWidth, input);
-    for (i64 run = 0; run < runs; ++run, from += std::max(filter.input_stride, filter.output_stride)) {
-      for (i64 at = 0; at < length; at += kLineFloats) __builtin_prefetch(from + at, 0, 2);
-    }
   }
 
   void note(Floats check) const {
@@ -261,7 +272,7 @@ void convolve_sharing_filter(const Tiling& t) {
     t.spread_filter(filter_of(task / parts).from(first), task / parts, first, last);
   });
   const i64 fitting = core_cache_bytes() / 2 / (t.points * t.inputs * sizeof(float));
-  const i64 blocks = blocks_for(t, knob("KA", std::clamp<i64>(fitting / 6 * 6, 24, 48)));
+  const i64 blocks = blocks_for(t, std::clamp<i64>(fitting, 24, 48));
   t.run(blocks, [&](i64 block) {
     const auto [begin, end] = share_of(t.tiles, block, blocks, kTileRows);
     Points source(end - begin, t.inputs), sums(end - begin, kWidth);
@@ -280,9 +291,10 @@ void convolve_sharing_source(const Tiling& t) {
   const Buffer<float> sources(t.size_of(source));
   source.data = sources.data();
   t.spread_whole_source(source);
-  const i64 parts = std::min(divide_up(t.tiles, kTileRows),
-                             std::max(divide_up(t.threads, t.panels), divide_up(t.tiles, knob("KT", 96))));
-  const i64 depth = std::min(t.inputs, knob("KD", 64));
+  const i64 parts =
+      std::min(divide_up(t.tiles, kTileRows),
+               std::max(divide_up(t.threads, t.panels), divide_up(t.tiles, kSharingTiles)));
+  const i64 depth = std::min(t.inputs, kChannelBlock);
   t.run(t.panels * parts, [&](i64 task) {
     const i64 panel = task % t.panels;
     const auto [begin, end] = share_of(t.tiles, task / t.panels, parts, kTileRows);
@@ -309,7 +321,8 @@ void correlate_tiles(const Tiling& t, Points source, i64 begin, i64 end, i64 pan
   t.spread_gradient(gradient, begin, end, panel);
   for (i64 input = first; input < last; input += rows) {
     const i64 count = std::min(rows, last - input);
-    t.multiply(sums, source.from(0, input).transposed(), gradient, count, panel, end - begin, false);
+    t.multiply(sums, source.from(0, input).transposed(), gradient, count, panel, end - begin,
+               false);
     t.collect_filter(place(input), sums, count, panel);
     done(input, count);
   }
@@ -320,7 +333,8 @@ void correlate_sharing_source(const Tiling& t, const Filter<float>& filter, floa
   const Buffer<float> sources(t.size_of(source));
   source.data = sources.data();
   t.spread_whole_source(source);
-  const i64 parts = std::min(divide_up(t.threads, t.panels), t.inputs / kLineFloats), rows = knob("KR", 48);
+  const i64 parts = std::min(divide_up(t.threads, t.panels), t.inputs / kLineFloats),
+            rows = kGradientRows;
   t.run(t.panels * parts, [&](i64 task) {
     const i64 panel = task / parts;
     const auto [first, last] = share_of(t.inputs, task % parts, parts, kLineFloats);
@@ -329,8 +343,9 @@ void correlate_sharing_source(const Tiling& t, const Filter<float>& filter, floa
         t, source, 0, t.tiles, panel, first, last, rows,
         [&](i64) { return std::fill_n(sums.as<float>(), rows * 9 * kWidth, 0), sums.as<float>(); },
         [&](i64 input, i64 count) {
-          unpack_panel(sums.as<float>(), filter, to + (filter.at(0, panel * kWidth, input) - filter.data),
-                       t.width_of(panel), count);
+          unpack_panel(sums.as<float>(), filter,
+                       to + (filter.at(0, panel * kWidth, input) - filter.data), t.width_of(panel),
+                       count);
         });
   });
 }
@@ -341,7 +356,7 @@ void correlate_by_parts(const Tiling& t, const Filter<float>& filter, float* to)
   const Buffer<float> others((parts - 1) * size);
   t.run(parts, [&](i64 part) {
     const auto [low, high] = share_of(t.tiles, part, parts);
-    const i64 blocks = divide_up(high - low, knob("KW", 128));
+    const i64 blocks = divide_up(high - low, kSummedTiles);
     Points source(divide_up(high - low, blocks), t.inputs);
     const Workspace scratch((t.size_of(source) + t.panels * panel_size) * sizeof(float));
     source.data = scratch.as<float>();
@@ -352,7 +367,8 @@ void correlate_by_parts(const Tiling& t, const Filter<float>& filter, float* to)
       t.spread_source(source, low + begin, low + end, 0, t.inputs);
       for (i64 panel = 0; panel < t.panels; ++panel) {
         correlate_tiles(
-            t, source, low + begin, low + end, panel, 0, t.inputs, std::min<i64>(t.inputs, 96),
+            t, source, low + begin, low + end, panel, 0, t.inputs,
+            std::min(t.inputs, kGradientRows),
             [&](i64 input) { return sums + panel * panel_size + input * 9 * kWidth; },
             [](i64, i64) {});
       }
@@ -372,7 +388,7 @@ bool convolve_by_winograd(const Convolution<float>& conv) {
   const Transforms* transforms = choose(conv);
   for (i64 group = 0; transforms && group < conv.filter.groups; ++group) {
     const Tiling t(conv, *transforms, group);
-    t.tiles * knob("KS", 4) < t.outputs * 4 ? convolve_sharing_source(t) : convolve_sharing_filter(t);
+    t.tiles < t.outputs ? convolve_sharing_source(t) : convolve_sharing_filter(t);
     if (!t.stayed_finite()) return false;
   }
   return transforms;
@@ -382,7 +398,9 @@ bool correlate_by_winograd(const Convolution<float>& conv) {
   const Transforms* transforms = choose(conv);
   for (i64 group = 0; transforms && group < conv.filter.groups; ++group) {
     const Tiling t(conv, *transforms, group);
-    const auto method = t.tiles < knob("KC", 64) * t.threads ? correlate_sharing_source : correlate_by_parts;
+    const auto method = t.tiles < std::min(2 * t.outputs, 2 * kSummedTiles * t.threads)
+                            ? correlate_sharing_source
+                            : correlate_by_parts;
     method(t, conv.filter, conv.filter.at(group, 0));
     if (!t.stayed_finite()) return false;
   }

@@ -13,7 +13,9 @@ struct Points {
 
   // Strides are an odd number of cache lines, to spread over the cache's sets.
   Points(i64 rows, i64 columns) {
-    const auto odd_lines = [](i64 count) { return (divide_up(count, kLineFloats) | 1) * kLineFloats; };
+    const auto odd_lines = [](i64 count) {
+      return (divide_up(count, kLineFloats) | 1) * kLineFloats;
+    };
     row_stride = columns <= kPanelWidth<float> ? kPanelWidth<float> : odd_lines(columns);
     point_stride = odd_lines(rows * row_stride);
   }

@@ -72,7 +72,7 @@ from tensorplay._layouts import (
 from tensorplay._printing import set_printoptions
 from tensorplay._size import Size
 from tensorplay._tensor import is_tensor
-from tensorplay.amp.autocast_mode import autocast, is_autocast_enabled
+from tensorplay.amp import GradScaler, autocast
 from tensorplay.autograd.anomaly_mode import is_anomaly_check_nan_enabled, is_anomaly_enabled
 from tensorplay.autograd.grad_mode import (
     enable_grad,

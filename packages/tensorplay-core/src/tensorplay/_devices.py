@@ -75,10 +75,9 @@ def _parse(name: object, index: int | None) -> tuple[str, int | None]:
     if isinstance(name, device):
         name = str(name)
     elif type(name) is int and index is None:
-        accelerators = [key for key, backend in backends.items() if backend.memory == "device"]
-        if not accelerators:
+        if (found := accelerator()) is None:
             raise RuntimeError(f"device index {name} needs an accelerator, and none is installed")
-        return _parse(accelerators[0], name)
+        return _parse(found.name, name)
     if not isinstance(name, str) or not (index is None or type(index) is int):
         raise TypeError(f"expected a device, a device's name or an index, but got {name!r}")
     kind, colon, digits = name.partition(":")
@@ -89,6 +88,17 @@ def _parse(name: object, index: int | None) -> tuple[str, int | None]:
     if index is not None and index < 0:
         raise RuntimeError(f"a device index must not be negative, but got {index}")
     return kind, int(digits) if colon else index
+
+
+def is_present(kind: str) -> bool:
+    """Whether a plugin provides that device type, and the machine has such a device."""
+    return kind in backends and backends[kind].device_count() > 0
+
+
+def accelerator() -> Backend | None:
+    """The first backend with memory of its own, preferring one whose hardware is present."""
+    found = [backend for backend in backends.values() if backend.memory == "device"]
+    return max(found, key=lambda backend: backend.device_count() > 0, default=None)
 
 
 def slot_of(kind: str) -> int:

@@ -124,6 +124,12 @@ def export(namespace: Any, name: str, value: Any) -> None:
         setattr(Tensor, name, value)
 
 
+def top_level(function: Function) -> Function:
+    """Offer a plain function as ``tensorplay.<its name>``."""
+    export("", function.__name__, function)
+    return function
+
+
 def tensor_method(function: Function) -> Function:
     """Make a plain function a ``Tensor`` method, for what is not an op on its arguments."""
     export("Tensor", function.__name__, function)

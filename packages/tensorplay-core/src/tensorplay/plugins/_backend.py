@@ -2,7 +2,10 @@
 
 from __future__ import annotations
 
+import threading
 from typing import Any, Literal
+
+_current = threading.local()
 
 
 class Backend:
@@ -23,8 +26,12 @@ class Backend:
         return 1
 
     def current_device(self) -> int:
-        """The index meant when a name gives none."""
-        return 0
+        """The index meant when a name gives none, on this thread."""
+        return getattr(_current, self.name, 0)
+
+    def set_device(self, index: int) -> None:
+        """Change what ``current_device`` returns. Override both or neither."""
+        setattr(_current, self.name, index)
 
     def allocate(self, index: int, nbytes: int) -> Any:
         """Return a handle to that many uninitialised bytes on one device."""
@@ -40,3 +47,18 @@ class Backend:
 
     def synchronize(self, index: int) -> None:
         """Wait until a device has finished its queued work."""
+
+    def empty_cache(self) -> None:
+        """Give back the memory that is kept for reuse, if any is."""
+
+    def memory_stats(self, index: int) -> dict[str, int]:
+        """Counters under PyTorch's keys, such as "allocated_bytes.all.current"."""
+        raise NotImplementedError(f"backend {self.name!r} does not count its memory")
+
+    def reset_memory_stats(self, index: int, which: Literal["peak", "accumulated"]) -> None:
+        """Restart that kind of counter."""
+        raise NotImplementedError(f"backend {self.name!r} does not count its memory")
+
+    def memory_info(self, index: int) -> tuple[int, int]:
+        """A device's free and total bytes."""
+        raise NotImplementedError(f"backend {self.name!r} does not report its memory's size")

@@ -1,0 +1,19 @@
+"""NVIDIA GPUs. Everything but ``amp`` comes from the tensorplay-cuda package."""
+
+from typing import TYPE_CHECKING
+
+from tensorplay._errors import OutOfMemoryError
+from tensorplay._facade import Facade as _Facade
+from tensorplay.cuda import amp
+
+if TYPE_CHECKING:
+    from tensorplay.cuda._absent import *  # noqa: F403
+
+_facade = _Facade(
+    __name__,
+    "tensorplay_cuda",
+    stand_in=f"{__name__}._absent",
+    submodules=("graphs", "memory", "nvtx", "profiler", "random", "streams"),
+)
+__getattr__, __dir__ = _facade.attribute, _facade.names
+__all__ = ["OutOfMemoryError", "amp"]

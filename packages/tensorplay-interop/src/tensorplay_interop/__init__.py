@@ -1,0 +1,1 @@
+"""Exact tensor exchange between frameworks."""

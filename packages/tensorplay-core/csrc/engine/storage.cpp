@@ -1,5 +1,6 @@
 #include "engine/storage.h"
 
+#include <cstring>
 #include <memory>
 
 #include "cpu/allocator.h"
@@ -117,6 +118,21 @@ Ref<> storage_swap(Storage* self, Argv args, Py_ssize_t count) {
   return none();
 }
 
+// Copies the bytes into a fresh host storage and swaps with it. No other thread can write in
+// between, as the GIL is kept. Does nothing, and says so, while a kernel is using the memory.
+Ref<> storage_move_to(Storage* self, Argv args, Py_ssize_t count) {
+  expect_arguments("_move_to", count, 1);
+  Storage& other = expect<Storage>(args[0]);
+  if (!self->block.data || !other.block.data || other.is_read_only() ||
+      other.block.bytes != self->block.bytes) {
+    fail(ErrorKind::Runtime, "a storage can only move to writable host memory of its own size");
+  }
+  if (self->kernels_running) return to_python(false);
+  std::memmove(other.block.data, self->block.data, self->block.bytes);
+  storage_swap(self, args, count);
+  return to_python(true);
+}
+
 void storage_get_buffer(Storage* self, Py_buffer* buffer, int flags) {
   buffer->obj = nullptr;
   if (!self->block.data) {
@@ -152,6 +168,7 @@ void add_storage_types(PyObject* module) {
   static PyMethodDef methods[] = {method<storage_bytes>("nbytes", "The size in bytes."),
                                   method<storage_borrow>("_borrow", nullptr, METH_STATIC),
                                   method<storage_swap>("_swap"),
+                                  method<storage_move_to>("_move_to"),
                                   {}};
   static PyGetSetDef properties[] = {
       property<storage_device>("device"),      property<storage_handle>("handle"),

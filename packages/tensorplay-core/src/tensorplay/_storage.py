@@ -75,14 +75,14 @@ class _StorageMethods:
 
         Arrays that ``numpy()`` gave before keep the old memory.
         """
-        from tensorplay import _shared_memory
+        from tensorplay.multiprocessing import reductions
 
-        if self.device.type == "cpu" and not self.is_shared():
-            self._swap(_shared_memory.allocate(self.nbytes()).copy_(self))
+        if self.device.type == "cpu" and self.nbytes():
+            reductions._share(self)
         return self
 
     def is_shared(self: Any) -> bool:
-        return hasattr(self._lender, "descriptor") or not self.nbytes()
+        return getattr(self._lender, "is_shared", False) or not self.nbytes()
 
     def __getitem__(self: Any, index: int) -> int:
         return as_bytes(self)[index].item()

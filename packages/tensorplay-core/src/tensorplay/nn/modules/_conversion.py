@@ -83,6 +83,10 @@ class Conversions:
         """Give every tensor new memory on `device`, with unspecified values."""
         return self._apply(lambda tensor: tp.empty_like(tensor, device=device), recurse=recurse)
 
+    def share_memory(self) -> Self:
+        """Move the tree into memory that other processes can map."""
+        return self._apply(lambda tensor: tensor.share_memory_())
+
     def cpu(self) -> Self:
         """Move the tree to the CPU."""
         return self._apply(lambda tensor: tensor.cpu())

@@ -98,7 +98,9 @@ def test_distributed_sampler(size, drop_last):
     same(lambda fw, data: list(program(fw, data)))
 
 
-@pytest.mark.parametrize("lengths", [[3, 8], [0.3, 0.3, 0.4], [0.01, 0.99], [1], [0, 11], [0.1] * 10])
+@pytest.mark.parametrize(
+    "lengths", [[3, 8], [0.3, 0.3, 0.4], [0.01, 0.99], [1], [0, 11], [0.1] * 10]
+)
 def test_random_split(lengths):
     same(lambda fw, data: [part.indices for part in data.random_split(range(11), lengths)])
 
@@ -196,7 +198,6 @@ def test_pinning_reaches_into_containers():
         lambda fw, d: iter(d.DataLoader([1], timeout=1)),
         lambda fw, d: d.DataLoader([1], prefetch_factor=2),
         lambda fw, d: d.DataLoader([1], num_workers=1, prefetch_factor=-1),
-        lambda fw, d: iter(d.DataLoader([1], num_workers=1, prefetch_factor=0)),
         lambda fw, d: d.DataLoader([1], persistent_workers=True),
         lambda fw, d: d.DataLoader([1], shuffle=True, sampler=[0]),
         lambda fw, d: d.DataLoader([1], 2, batch_sampler=[[0]]),
@@ -316,8 +317,12 @@ def test_streams_of_unequal_length(options):
 
 def test_warnings():
     data = tp.utils.data
+    loader = data.DataLoader(stream(data, [2, 2]), num_workers=2)
+    assert len(loader) == 2
     with pytest.warns(UserWarning, match="reported to be 2"):
-        list(data.DataLoader(stream(data, [2, 2]), num_workers=2))
+        list(loader)
+    with pytest.warns(UserWarning, match="needs an accelerator"):
+        iter(data.DataLoader([1], pin_memory=True))
     with pytest.warns(UserWarning, match="will create 10000 worker"):
         data.DataLoader([1], num_workers=10_000)
     with pytest.warns(UserWarning, match="index 0 is 0"):

@@ -64,7 +64,10 @@ def test_memory_is_reused_but_never_under_a_live_view():
 
 
 def test_a_batch_that_a_forked_child_has_is_not_overwritten():
-    context, iterator = multiprocessing.get_context("fork"), iter(DataLoader(Rows(30), num_workers=1))
+    context, iterator = (
+        multiprocessing.get_context("fork"),
+        iter(DataLoader(Rows(30), num_workers=1)),
+    )
     held, finished = [next(iterator)], context.Event()
     child = context.Process(target=lambda: (finished.wait(), labels_of(held)))
     child.start()
@@ -140,7 +143,9 @@ def test_long_lists_of_indices_do_not_deadlock():
 
 def test_prefetch_runs_ahead_and_no_further():
     calls = multiprocessing.Value("i")
-    iterator = iter(DataLoader(subjects.Counted(calls, range(99)), num_workers=2, prefetch_factor=3))
+    iterator = iter(
+        DataLoader(subjects.Counted(calls, range(99)), num_workers=2, prefetch_factor=3)
+    )
     assert eventually(lambda: calls.value == 6)
     next(iterator)
     assert eventually(lambda: calls.value == 7)
@@ -168,7 +173,7 @@ class TwoArguments(Exception):
         (ValueError("bad row"), ValueError),
         (KeyError("bad row"), KeyError),
         (TwoArguments("bad row", 2), RuntimeError),
-        (type("Nameless", (Exception,), {})("bad row"), RuntimeError),
+        (type("Nameless", (OSError,), {})("bad row"), OSError),
     ],
 )
 def test_an_exception_arrives_in_its_place_and_the_pass_goes_on(error, raised):
@@ -193,6 +198,7 @@ class CannotStart(IterableDataset):
     [
         ({"worker_init_fn": lambda number: 1 / 0}, ZeroDivisionError, "worker process 0"),
         ({"dataset": CannotStart()}, OSError, "no such stream"),
+        ({"prefetch_factor": 0}, AssertionError, "must be positive"),
         ({"collate_fn": lambda _: [tp.ones(WIDE), threading.Lock()]}, TypeError, "cannot pickle"),
         ({"collate_fn": lambda _: tp.ones(1).requires_grad_() * 2}, RuntimeError, "non-leaf"),
         ({"collate_fn": lambda _: TwoArguments(1, 2)}, TypeError, "second"),
@@ -263,9 +269,12 @@ def test_after_a_timeout_the_batch_can_still_come():
     assert labels_of(iterator) == [0, 1]
 
 
-def test_a_stuck_worker_is_ended_with_its_iterator():
+def test_a_stuck_worker_is_ended_with_its_iterator(monkeypatch):
+    monkeypatch.setattr("tensorplay.utils.data._utils._pool._EXIT_SECONDS", 0.1)
     stuck = multiprocessing.Event()
-    iterator = iter(DataLoader(Rows(at=0, trouble=lambda: subjects.hang(stuck.set())), num_workers=1))
+    iterator = iter(
+        DataLoader(Rows(at=0, trouble=lambda: subjects.hang(stuck.set())), num_workers=1)
+    )
     stuck.wait()
     (pid,) = pids_of(iterator)
     del iterator

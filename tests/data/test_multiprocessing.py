@@ -43,7 +43,9 @@ def run(program):
 
 
 def test_the_standard_names_are_there():
-    assert all(getattr(mp, name) == getattr(multiprocessing, name) for name in multiprocessing.__all__)
+    assert all(
+        getattr(mp, name) == getattr(multiprocessing, name) for name in multiprocessing.__all__
+    )
     with pytest.raises(AssertionError, match="carrier_pigeon"):
         mp.set_sharing_strategy("carrier_pigeon")
 

@@ -93,7 +93,19 @@ from tensorplay.random import (
 from tensorplay.storage import TypedStorage, is_storage
 
 if _typing.TYPE_CHECKING:
-    from tensorplay import fft, linalg, masked, nn, optim, signal, sparse, special, testing, utils
+    from tensorplay import (
+        fft,
+        linalg,
+        masked,
+        multiprocessing,
+        nn,
+        optim,
+        signal,
+        sparse,
+        special,
+        testing,
+        utils,
+    )
     from tensorplay._stubs.tensorplay import *  # noqa: F403
 
 __version__ = "0.1.0+tp"

@@ -62,7 +62,7 @@ class _Worker:
         return bool(self.channel.messages)
 
 
-def _stop(workers: list[_Worker], patience: float = _EXIT_SECONDS) -> None:
+def _stop(workers: list[_Worker], patience: float) -> None:
     processes = [worker.process for worker in workers]
     while workers:
         worker = workers.pop()
@@ -80,7 +80,9 @@ class WorkerPool:
         self._awaited: collections.deque[int] = collections.deque()  # the worker of each task
         self._fault: str | None = None
         # Runs when the pool is freed or the process exits, and never in a forked child.
-        self._finalizer = util.Finalize(self, _stop, (self._workers,), exitpriority=10)
+        self._finalizer = util.Finalize(
+            self, _stop, (self._workers, _EXIT_SECONDS), exitpriority=10
+        )
         context = loader.multiprocessing_context or multiprocessing
         try:
             for number in range(loader.num_workers):

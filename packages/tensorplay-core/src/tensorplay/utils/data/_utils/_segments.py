@@ -17,7 +17,7 @@ import weakref
 from multiprocessing.reduction import ForkingPickler
 from typing import Any
 
-from tensorplay import Tensor, UntypedStorage, _C, _shared_memory
+from tensorplay import _C, Tensor, UntypedStorage, _shared_memory
 from tensorplay._types import DType
 from tensorplay.multiprocessing.reductions import reduce_tensor
 from tensorplay.utils.data._utils._channel import MOST_DESCRIPTORS, Channel

@@ -48,29 +48,31 @@ class _Text(str):
         return str(self)  # KeyError prints its argument's repr, which would be one long line
 
 
-class Failure(NamedTuple):
-    """An exception as text, with its class and bases. Each of them may fail to travel."""
+def _pickled_class(kind: type) -> bytes:
+    """That of the nearest base, for a class that cannot be found by name."""
+    try:
+        return pickle.dumps(kind)
+    except (pickle.PicklingError, AttributeError):
+        return _pickled_class(next(base for base in kind.__bases__ if issubclass(base, Exception)))
 
-    classes: list[bytes]
+
+class Failure(NamedTuple):
+    """An exception as its class and text, since the object itself may not survive pickling."""
+
+    kind: bytes
     message: str
 
     @classmethod
     def of(cls, error: Exception, worker_id: int) -> Failure:
-        classes = []
-        for kind in type(error).__mro__:
-            try:
-                classes += [pickle.dumps(kind)] if issubclass(kind, Exception) else []
-            except (pickle.PicklingError, AttributeError):  # defined inside a function
-                continue
         return cls(
-            classes,
+            _pickled_class(type(error)),
             f"Caught {type(error).__name__} in DataLoader worker process {worker_id}.\n"
             f"Original {''.join(traceback.format_exception(error))}",
         )
 
     def exception(self) -> Exception:
         try:
-            kind = pickle.loads(self.classes[0])
+            kind = pickle.loads(self.kind)
             return kind(_Text(self.message) if issubclass(kind, KeyError) else self.message)
         except Exception:  # its constructor wants something else
             return RuntimeError(self.message)

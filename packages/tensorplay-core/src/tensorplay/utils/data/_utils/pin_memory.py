@@ -13,10 +13,12 @@ def _can_pin(device: str) -> bool:
     if device:
         message = f"pin_memory_device={device!r} is deprecated: the current accelerator is used"
         warnings.warn(message, stacklevel=2)
-    if not (available := tp.accelerator.is_available()):
-        message = "'pin_memory' argument is set as true but no accelerator is found to pin for"
-        warnings.warn(message, stacklevel=2)
-    return available
+    try:
+        tp.empty(1, device="cpu").pin_memory()
+    except RuntimeError as error:
+        warnings.warn(f"'pin_memory' argument is set as true but {error}", stacklevel=2)
+        return False
+    return True
 
 
 def pin_memory(data: Any, device: Any = None) -> Any:

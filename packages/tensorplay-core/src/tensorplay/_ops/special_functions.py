@@ -36,7 +36,7 @@ def erfinv(input: Tensor) -> Tensor:
     """The inverse of ``erf``."""
 
 
-erfinv.vjp(input=lambda grad, out: (out * out).exp() * grad / _ERF_SLOPE)
+erfinv.vjp(input=lambda grad, input: erfinv(input).square().exp() * grad / _ERF_SLOPE)
 
 
 @op(_floating, namespace="special")

@@ -56,6 +56,10 @@ def _row_order(pivots: Tensor, rows: int) -> Tensor:
 
 @host_kernel(_row_order)
 def _laswp(out: Tensor, pivots: Tensor, rows: int) -> None:
+    if pivots.dtype is not tp.int32 or pivots.size(-1) > rows:
+        raise RuntimeError(
+            f"expected at most {rows} int32 pivots, but got {pivots.size(-1)} of {pivots.dtype}"
+        )
     require_pivots_in_range(pivots, rows)
     order = out.new_empty(out.shape, dtype=tp.float64).copy_(tp.arange(rows, device="cpu"))
     if swaps := pivots.size(-1):
@@ -169,6 +173,11 @@ def _getrs(out: Tensor, A: Tensor, B: Tensor, LU: Tensor, pivots: Tensor, adjoin
     if not out.numel():
         return
     batch, (n, columns) = out.shape[:-2], out.shape[-2:]
+    # LAPACK trusts all of these.
+    if LU.shape[-2:] != (n, n) or LU.dtype is not out.dtype:
+        raise RuntimeError(f"{LU.dtype} factors of shape {tuple(LU.shape)} do not suit the system")
+    require_pivots(LU, pivots)
+    require_pivots_in_range(pivots, n)
     factors = read_only(LU, batch), n, read_only(pivots, batch, 1)
     form = "CT"[not B.is_complex()] if adjoint else "N"
     run(
@@ -186,8 +195,7 @@ def _getrs(out: Tensor, A: Tensor, B: Tensor, LU: Tensor, pivots: Tensor, adjoin
 
 
 @host_kernel(_lu_solve)
-def _checked_getrs(out: Tensor, LU: Tensor, B: Tensor, pivots: Tensor, adjoint: bool) -> None:
-    require_pivots_in_range(pivots, LU.size(-1))
+def _getrs_of_factors(out: Tensor, LU: Tensor, B: Tensor, pivots: Tensor, adjoint: bool) -> None:
     _getrs(out, LU, B, LU, pivots, adjoint)
 
 

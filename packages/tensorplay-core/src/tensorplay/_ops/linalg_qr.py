@@ -79,6 +79,9 @@ def _householder_product(input: Tensor, tau: Tensor) -> Tensor:
 
 @host_kernel(_householder_product)
 def _orgqr(out: Tensor, input: Tensor, tau: Tensor) -> None:
+    _check_reflectors(vectors, tau)
+    if vectors.shape[:-1] != out.shape[:-1] or vectors.dtype is not out.dtype:
+        raise RuntimeError(f"reflectors of shape {tuple(vectors.shape)} do not suit the matrices")
     if out.numel():
         (m, n), k = out.shape[-2:], tau.size(-1)
         rest = tau.contiguous(), Work(out.dtype), scratch(out, 1, tp.int32)

@@ -19,6 +19,19 @@ CASES = [
     ("AdamW", {"lr": 0.1}),
     ("AdamW", {"lr": 0.1, "weight_decay": 0.3, "amsgrad": True, "maximize": True}),
 ]
+RULE_CASES = [
+    ("Adadelta", {"rho": 0.8, "weight_decay": 0.1, "maximize": True}),
+    ("Adagrad", {"lr_decay": 0.1, "weight_decay": 0.1, "initial_accumulator_value": 0.3}),
+    ("Adamax", {"betas": (0.5, 0.6), "eps": 0.01, "weight_decay": 0.1}),
+    ("ASGD", {"lambd": 0.1, "t0": 2, "weight_decay": 0.1}),
+    ("NAdam", {"weight_decay": 0.1, "momentum_decay": 0.1}),
+    ("NAdam", {"weight_decay": 0.1, "decoupled_weight_decay": True, "maximize": True}),
+    ("RAdam", {"betas": (0.8, 0.9), "eps": 0.01, "weight_decay": 0.1}),
+    ("RMSprop", {"weight_decay": 0.1}),
+    ("RMSprop", {"alpha": 0.8, "momentum": 0.5, "centered": True}),
+    ("Rprop", {"etas": (0.4, 1.5), "step_sizes": (0.01, 0.2)}),
+]
+CASES += RULE_CASES
 both = pytest.mark.parametrize("fw", [tp, torch], ids=["tensorplay", "torch"])
 
 
@@ -29,7 +42,7 @@ def make_parameters(fw, dtype="float32"):
     return [fw.nn.Parameter(fw.tensor(v.tolist(), dtype=getattr(fw, dtype))) for v in values]
 
 
-def train(optimizer, parameters, steps=5):
+def train(optimizer, parameters, steps=8):
     for step in range(steps):
         optimizer.zero_grad()
         # The last parameter joins late, so its state is a step behind the others'.
@@ -96,8 +109,11 @@ def test_differentiable_step(name, options):
     assert_same(run(tp), run(torch))
 
 
-@pytest.mark.parametrize(("name", "options"), [CASES[1], CASES[2], CASES[4], CASES[7]])
+@pytest.mark.parametrize(("name", "options"), [CASES[1], CASES[2], CASES[4], CASES[7], *RULE_CASES])
 def test_several_differentiable_steps_match_finite_differences(name, options):
+    # ASGD keeps its rate in float32, which cannot show a small difference.
+    nudge = 1e-3 if name == "ASGD" else 1e-6
+
     def final_loss(rate):
         parameter = make_parameters(tp, "float64")[0].clone()
         settings = options | {"lr": rate, "differentiable": True}
@@ -109,11 +125,11 @@ def test_several_differentiable_steps_match_finite_differences(name, options):
 
     rate = tp.tensor(0.1, dtype=tp.float64, requires_grad=True)
     (slope,) = tp.autograd.grad(final_loss(rate), rate)
-    estimate = (final_loss(0.1 + 1e-6) - final_loss(0.1 - 1e-6)) / 2e-6
+    estimate = (final_loss(0.1 + nudge) - final_loss(0.1 - nudge)) / (2 * nudge)
     assert slope.item() == pytest.approx(estimate.item(), rel=1e-5)
 
 
-@pytest.mark.parametrize(("name", "options"), [CASES[1], CASES[4], CASES[7]])
+@pytest.mark.parametrize(("name", "options"), [CASES[1], CASES[4], CASES[7], *RULE_CASES])
 def test_resuming_repeats_the_run(name, options):
     parameters = make_parameters(tp)
     optimizer = getattr(tp.optim, name)(parameters, **options)

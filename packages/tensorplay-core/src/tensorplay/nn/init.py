@@ -221,15 +221,13 @@ def orthogonal_(tensor: Tensor, gain: float = 1, generator: Any = None) -> Tenso
     _require_rank("orthogonal_()", tensor, 2)
     if not tensor.numel() or tensor.is_meta:
         return tensor
-    import numpy as np
-
     rows = tensor.shape[0]
     drawn = normal_(tensor.new_empty((rows, tensor.numel() // rows)), generator=generator)
-    noise = drawn.cpu().to(tp.promote_types(drawn.dtype, tp.float32)).numpy()
+    noise = drawn.to(tp.promote_types(drawn.dtype, tp.float32))
     wide = rows < noise.shape[1]
-    q, r = np.linalg.qr(noise.T if wide else noise)
+    q, r = tp.linalg.qr(noise.t() if wide else noise)
     # QR leaves each column's sign open; fixing it makes all rotations equally likely.
-    basis = tp.from_numpy(q * np.sign(r.diagonal()))
+    basis = q * r.diagonal().sgn()
     with tp.no_grad():
         return tensor.copy_((basis.t() if wide else basis).reshape(tensor.shape) * gain)
 

@@ -9,17 +9,15 @@ from tensorplay import Tensor
 from tensorplay._ops.optimizers import _adam_step
 from tensorplay.optim._builtin import (
     GroupwiseOptimizer,
-    check_implementation,
-    check_range,
+    check_not_capturable,
+    check_options,
+    host_scalar,
     run_update,
+    unscaled,
 )
 from tensorplay.optim.optimizer import ParamsT
 
-__all__ = ["Adam"]
-
-
-def _step_counter(value: Any) -> Tensor:
-    return tp.tensor(float(value), dtype=tp.float32, device="cpu")
+__all__ = ["Adam", "adam"]
 
 
 class Adam(GroupwiseOptimizer):
@@ -47,14 +45,6 @@ class Adam(GroupwiseOptimizer):
         fused: bool | None = None,
         decoupled_weight_decay: bool = False,
     ) -> None:
-        check_range("learning rate", lr)
-        check_range("epsilon value", eps)
-        check_range("weight_decay value", weight_decay)
-        if len(betas) != 2:
-            raise ValueError(f"betas must be two numbers, but got {betas}")
-        for index, beta in enumerate(betas):
-            check_range(f"beta parameter at index {index}", beta, below=1)
-        check_implementation(foreach, fused, differentiable)
         defaults = {
             "lr": lr,
             "betas": tuple(betas),
@@ -68,23 +58,15 @@ class Adam(GroupwiseOptimizer):
             "fused": fused,
             "decoupled_weight_decay": decoupled_weight_decay,
         }
+        check_options(defaults, "eps", "weight_decay")
         super().__init__(params, defaults)
 
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        super().__setstate__(state)
-        # Checkpoints hold the count as an int, or as a tensor of any dtype and device.
-        for saved in self.state.values():
-            if isinstance(saved, dict) and "step" in saved:
-                saved["step"] = _step_counter(saved["step"])
-
     def _update(self, group: dict[str, Any], parameters: list[Tensor]) -> None:
-        if group["capturable"]:
-            raise AssertionError("capturable=True is not supported: steps are counted on the CPU")
         states = [self.state[parameter] for parameter in parameters]
         amsgrad = group["amsgrad"]
         for parameter, state in zip(parameters, states, strict=True):
             if "step" not in state:
-                state["step"] = _step_counter(0)
+                state["step"] = host_scalar(0)
                 state["exp_avg"] = tp.zeros_like(parameter)
                 state["exp_avg_sq"] = tp.zeros_like(parameter)
             if amsgrad and "max_exp_avg_sq" not in state:
@@ -100,3 +82,37 @@ class Adam(GroupwiseOptimizer):
         numbers = (group["lr"], *group["betas"], group["eps"], group["weight_decay"])
         flags = (bool(group["decoupled_weight_decay"]), bool(group["maximize"]))
         run_update(_adam_step, group, tensors, numbers, *flags)
+
+
+def adam(
+    params: list[Tensor],
+    grads: list[Tensor],
+    exp_avgs: list[Tensor],
+    exp_avg_sqs: list[Tensor],
+    max_exp_avg_sqs: list[Tensor],
+    state_steps: list[Tensor],
+    foreach: bool | None = None,
+    capturable: bool = False,
+    differentiable: bool = False,
+    fused: bool | None = None,
+    grad_scale: Tensor | None = None,
+    found_inf: Tensor | None = None,
+    has_complex: bool = False,
+    decoupled_weight_decay: bool = False,
+    *,
+    amsgrad: bool,
+    beta1: float,
+    beta2: float,
+    lr: float | Tensor,
+    weight_decay: float,
+    eps: float,
+    maximize: bool,
+) -> None:
+    """One step of `Adam` on lists of tensors."""
+    check_not_capturable(capturable)
+    if params and (ready := unscaled(grads, grad_scale, found_inf)) is not None:
+        peaks = max_exp_avg_sqs if amsgrad else []
+        tensors = (params, ready, exp_avgs, exp_avg_sqs, peaks, state_steps)
+        numbers = (lr, beta1, beta2, eps, weight_decay)
+        flags = (decoupled_weight_decay, maximize)
+        run_update(_adam_step, {"differentiable": differentiable}, tensors, numbers, *flags)

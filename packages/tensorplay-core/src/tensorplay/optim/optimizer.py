@@ -54,6 +54,7 @@ def register_optimizer_step_post_hook(hook: _Hook) -> RemovableHandle:
 def _with_hooks(step: Callable[..., Any]) -> Callable[..., Any]:
     @functools.wraps(step)
     def hooked_step(self: Optimizer, /, *args: Any, **kwargs: Any) -> Any:
+        self._opt_called = True
         hooked = (
             self._optimizer_step_pre_hooks
             or self._optimizer_step_post_hooks
@@ -119,6 +120,7 @@ class Optimizer:
     _optimizer_load_state_dict_pre_hooks: OrderedDict[int, _Hook]
     _optimizer_load_state_dict_post_hooks: OrderedDict[int, _Hook]
     _inside_hooked_step = False
+    _opt_called = False  # Schedulers warn if they are stepped first.
 
     def __init__(self, params: ParamsT, defaults: dict[str, Any]) -> None:
         if isinstance(params, Tensor):

@@ -7,21 +7,10 @@ from typing import Any
 import tensorplay as tp
 from tensorplay import Tensor
 from tensorplay._ops.optimizers import _sgd_step
-from tensorplay.optim._builtin import (
-    GroupwiseOptimizer,
-    check_implementation,
-    check_range,
-    run_update,
-)
+from tensorplay.optim._builtin import GroupwiseOptimizer, check_options, run_update, unscaled
 from tensorplay.optim.optimizer import ParamsT
 
-__all__ = ["SGD"]
-
-
-def _momentum_buffer(parameter: Any, weight_decay: Any) -> Tensor:
-    """Sparse for a sparse gradient, unless weight decay adds every element to that."""
-    sparse = parameter.grad.is_sparse and not weight_decay
-    return tp.empty_like(parameter.grad if sparse else parameter)
+__all__ = ["SGD", "sgd"]
 
 
 class SGD(GroupwiseOptimizer):
@@ -46,10 +35,6 @@ class SGD(GroupwiseOptimizer):
         differentiable: bool = False,
         fused: bool | None = None,
     ) -> None:
-        check_range("learning rate", lr)
-        check_range("momentum value", momentum)
-        check_range("weight_decay value", weight_decay)
-        check_implementation(foreach, fused, differentiable)
         if nesterov and (momentum == 0 or dampening != 0):
             raise ValueError(
                 f"Nesterov momentum requires a momentum and zero dampening, "
@@ -66,30 +51,65 @@ class SGD(GroupwiseOptimizer):
             "differentiable": differentiable,
             "fused": fused,
         }
+        check_options(defaults, "momentum", "weight_decay")
         super().__init__(params, defaults)
 
+    def _check_gradients(self, group: dict[str, Any], parameters: list[Any]) -> None:
+        """Every layout is welcome."""
+
     def _update(self, group: dict[str, Any], parameters: list[Tensor]) -> None:
-        numbers = (group["lr"], group["momentum"], group["dampening"], group["weight_decay"])
+        grads = [parameter.grad for parameter in parameters]
+        states = [self.state[parameter] for parameter in parameters] if group["momentum"] else []
+        buffers = [state.get("momentum_buffer") for state in states]
+        _step(parameters, grads, buffers, group)
+        for state, buffer in zip(states, buffers, strict=True):
+            state["momentum_buffer"] = buffer
 
-        def run(chosen: list[Tensor], buffers: list[Tensor], first: bool) -> None:
-            tensors = (chosen, [parameter.grad for parameter in chosen], buffers)
-            flags = (bool(group["nesterov"]), bool(group["maximize"]), first)
-            run_update(_sgd_step, group, tensors, numbers, *flags)
 
-        if group["momentum"] == 0:
-            run(parameters, [], first=False)
-            return
-        new, moving, buffers = [], [], []
-        for parameter in parameters:
-            if (buffer := self.state[parameter].get("momentum_buffer")) is None:
-                new.append(parameter)
-                continue
-            moving.append(parameter)
-            buffers.append(buffer)
-        if moving:
-            run(moving, buffers, first=False)
-        if new:
-            buffers = [_momentum_buffer(parameter, group["weight_decay"]) for parameter in new]
-            run(new, buffers, first=True)
-            for parameter, buffer in zip(new, buffers, strict=True):
-                self.state[parameter]["momentum_buffer"] = buffer
+def _step(params: list[Tensor], grads: Any, buffers: list[Any], options: dict[str, Any]) -> None:
+    """Update the parameters, and fill in the momentum buffers that are still None."""
+    numbers = [options[name] for name in ("lr", "momentum", "dampening", "weight_decay")]
+    flags = (bool(options["nesterov"]), bool(options["maximize"]))
+    if not options["momentum"]:
+        run_update(_sgd_step, options, (params, grads, []), numbers, *flags, False)
+        return
+    new = [position for position, buffer in enumerate(buffers) if buffer is None]
+    moving = [position for position, buffer in enumerate(buffers) if buffer is not None]
+    for position in new:
+        # Sparse for a sparse gradient, unless weight decay adds every element to that.
+        sparse = grads[position].is_sparse and not options["weight_decay"]
+        buffers[position] = tp.empty_like((grads if sparse else params)[position])
+    for chosen, first in ((moving, False), (new, True)):
+        if chosen:
+            tensors = [[column[at] for at in chosen] for column in (params, grads, buffers)]
+            run_update(_sgd_step, options, tensors, numbers, *flags, first)
+
+
+def sgd(
+    params: list[Tensor],
+    d_p_list: list[Tensor],
+    momentum_buffer_list: list[Tensor | None],
+    has_sparse_grad: bool = False,
+    foreach: bool | None = None,
+    fused: bool | None = None,
+    grad_scale: Tensor | None = None,
+    found_inf: Tensor | None = None,
+    *,
+    weight_decay: float,
+    momentum: float,
+    lr: float | Tensor,
+    dampening: float,
+    nesterov: bool,
+    maximize: bool,
+) -> None:
+    """One step of `SGD` on lists of tensors."""
+    if params and (ready := unscaled(d_p_list, grad_scale, found_inf)) is not None:
+        options = {
+            "lr": lr,
+            "momentum": momentum,
+            "dampening": dampening,
+            "weight_decay": weight_decay,
+            "nesterov": nesterov,
+            "maximize": maximize,
+        }
+        _step(params, ready, momentum_buffer_list, options)

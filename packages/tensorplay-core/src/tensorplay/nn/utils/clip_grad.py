@@ -12,6 +12,7 @@ from collections.abc import Iterable
 
 import tensorplay as tp
 from tensorplay import Tensor
+from tensorplay.linalg import vector_norm
 
 _Tensors = Tensor | Iterable[Tensor]
 
@@ -26,15 +27,8 @@ def _gradients(parameters: _Tensors) -> list[Tensor]:
 
 def _norm(tensor: Tensor, order: float) -> Tensor:
     """The norm of the elements, in at least float32 so that half precision cannot overflow."""
-    values = tensor.abs() if tensor.is_complex() else tensor
-    values = values.to(tp.promote_types(values.dtype, tp.float32))
-    if order == 2:
-        return (values * values).sum().sqrt()
-    if math.isinf(order):
-        return values.abs().max() if order > 0 else values.abs().min()
-    if order == 0:
-        return (values != 0).sum().to(values.dtype)
-    return (values.abs() ** order).sum() ** (1 / order)
+    values = tensor.coalesce().values() if tensor.is_sparse else tensor
+    return vector_norm(values, order, dtype=tp.promote_types(values.dtype, tp.float32))
 
 
 def get_total_norm(

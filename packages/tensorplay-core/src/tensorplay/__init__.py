@@ -16,6 +16,7 @@ from tensorplay import (
     random,
 )
 from tensorplay._C import Tensor, UntypedStorage, get_num_threads, set_num_threads
+from tensorplay._compat import alias_torch
 from tensorplay._determinism import (
     are_deterministic_algorithms_enabled,
     get_deterministic_debug_mode,
@@ -94,7 +95,9 @@ from tensorplay.storage import TypedStorage, is_storage
 
 if _typing.TYPE_CHECKING:
     from tensorplay import (
+        compiler,
         fft,
+        jit,
         linalg,
         masked,
         multiprocessing,
@@ -104,7 +107,9 @@ if _typing.TYPE_CHECKING:
         sparse,
         special,
         testing,
+        types,
         utils,
+        version,
     )
     from tensorplay._stubs.tensorplay import *  # noqa: F403
 
@@ -121,4 +126,11 @@ default_generator = random._create_default_generator()
 plugins._manager.register_installed()
 
 if not _typing.TYPE_CHECKING:
-    __getattr__ = _lazy.submodules_of(__name__)
+    __getattr__ = _lazy.submodules_of(
+        __name__,
+        absent=dict.fromkeys(
+            ("save", "load", "serialization"),
+            "checkpoints belong to the package tensorplay-serialization, which is not available "
+            "yet; until then, pickle a state dict or pass its arrays to safetensors.numpy",
+        ),
+    )

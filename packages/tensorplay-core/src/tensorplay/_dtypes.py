@@ -5,7 +5,7 @@ from __future__ import annotations
 import builtins
 from typing import Any
 
-from tensorplay import _C
+from tensorplay import _C, _state
 
 _BOOLEAN, _INTEGER, _FLOATING, _COMPLEX = range(4)
 
@@ -39,7 +39,7 @@ class dtype:
         return complex128 if self.to_real() is float64 else complex64
 
     def __repr__(self) -> str:
-        return f"tensorplay.{self._name}"
+        return f"{_state.shown_package}.{self._name}"
 
     def __reduce__(self) -> str:
         return self._name

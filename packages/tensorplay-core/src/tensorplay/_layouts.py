@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from tensorplay import _C
+from tensorplay import _C, _state
 
 
 class _Constant:
@@ -10,7 +10,7 @@ class _Constant:
         self._name, self._value = name, value
 
     def __repr__(self) -> str:
-        return f"tensorplay.{self._name}"
+        return f"{_state.shown_package}.{self._name}"
 
     def __reduce__(self) -> str:
         return self._name

@@ -3,20 +3,21 @@
 from __future__ import annotations
 
 import importlib
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 
-def submodules_of(package: str) -> Callable[[str], Any]:
-    """A module-level ``__getattr__`` for that package."""
+def submodules_of(package: str, absent: Mapping[str, str] | None = None) -> Callable[[str], Any]:
+    """A module-level ``__getattr__`` for that package. ``absent`` says why names are missing."""
 
     def load(name: str) -> Any:
-        if name.isidentifier() and not name.startswith("_"):
+        if name.isidentifier() and not name.startswith("__"):
             try:
                 return importlib.import_module(f"{package}.{name}")
             except ModuleNotFoundError as error:
                 if error.name != f"{package}.{name}":
                     raise
-        raise AttributeError(f"module {package!r} has no attribute {name!r}")
+        reason = f": {absent[name]}" if absent and name in absent else ""
+        raise AttributeError(f"module {package!r} has no attribute {name!r}{reason}")
 
     return load

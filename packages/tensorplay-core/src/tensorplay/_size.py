@@ -7,7 +7,7 @@ import operator
 from collections.abc import Iterable
 from typing import Any, SupportsIndex
 
-from tensorplay import _C
+from tensorplay import _C, _state
 
 
 class Size(_C.SizeBase):
@@ -38,4 +38,4 @@ class Size(_C.SizeBase):
     __rmul__ = __mul__
 
     def __repr__(self) -> str:
-        return f"tensorplay.Size({list(self)})"
+        return f"{_state.shown_package}.Size({list(self)})"

@@ -9,6 +9,10 @@ from tensorplay import _C
 NO_GRAD, INFERENCE, AUTOCAST, NO_OVERRIDES = 1, 2, 4, 8
 HANDLER, OVERRIDE_MODE, DEFAULT_DEVICE, SAVED_TENSOR_HOOKS, NODE_OBSERVER = range(5)
 
+#: For the whole process: the name before a printed dtype or size. Libraries parse these texts, so
+#: ``alias_torch`` changes it.
+shown_package = "tensorplay"
+
 
 class switched:
     """Sets the switches in ``mask`` to ``values`` for a ``with`` block."""

@@ -1,4 +1,4 @@
-"""The ``cpu`` and ``meta`` devices, which register as any plugin does."""
+"""The ``cpu`` and ``meta`` devices and our commands, which register as any plugin's do."""
 
 from __future__ import annotations
 
@@ -25,3 +25,22 @@ def tensorplay_backends() -> list[Backend]:
 @hookimpl
 def tensorplay_kernels() -> dict[str, dict[str, Any]]:
     return {"cpu": _registry.host_kernels()}
+
+
+def _info(arguments: list[str]) -> None:
+    """Show the version, instruction set, threads, devices and plugins."""
+    from tensorplay._cli import info
+
+    info(arguments)
+
+
+def _run(arguments: list[str]) -> int:
+    """Run a program written for PyTorch, with TensorPlay as its torch."""
+    from tensorplay._compat.launch import run
+
+    return run(arguments)
+
+
+@hookimpl
+def tensorplay_commands() -> dict[str, Any]:
+    return {"info": _info, "run": _run}

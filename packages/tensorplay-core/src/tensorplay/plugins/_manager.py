@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 import sys
 import warnings
+from collections.abc import Callable
 from typing import Any
 
 import pluggy
@@ -17,6 +18,11 @@ _GROUP = "tensorplay"
 _manager = pluggy.PluginManager(_GROUP)
 _manager.add_hookspecs(hookspecs)
 _failures: dict[str, Exception] = {}
+commands: dict[str, Callable[[list[str]], int | None]] = {}
+
+
+def names() -> list[str]:
+    return [name for name, _ in _manager.list_name_plugin()]
 
 
 def failures() -> dict[str, Exception]:
@@ -31,10 +37,13 @@ def register(plugin: object, name: str | None = None) -> None:
         _manager.check_pending()
         backends = [item for items in _ask(plugin, "tensorplay_backends") for item in items]
         tables = [pair for answer in _ask(plugin, "tensorplay_kernels") for pair in answer.items()]
+        offered = [pair for given in _ask(plugin, "tensorplay_commands") for pair in given.items()]
         _check(backends, tables)
+        _check_commands(offered)
     except BaseException:
         _manager.unregister(plugin)
         raise
+    commands.update(offered)
     _devices.backends.update((backend.name, backend) for backend in backends)
     for kind, kernels in tables:
         for op, kernel in kernels.items():
@@ -60,6 +69,16 @@ def _check(backends: list[Backend], tables: list[tuple[str, Any]]) -> None:
         for op in kernels:
             if op not in _registry.primitives:
                 raise ValueError(f"a kernel was given for {op!r}, which is not a primitive op")
+
+
+def _check_commands(offered: list[tuple[str, Any]]) -> None:
+    for name, command in offered:
+        if not isinstance(name, str) or not name[:1].isalpha() or not callable(command):
+            raise TypeError(
+                f"expected a command's name and function, but got {name!r}: {command!r}"
+            )
+        if name in commands:
+            raise ValueError(f"there is already a command named {name!r}")
 
 
 def _may_have_plugins() -> bool:

@@ -7,7 +7,7 @@ plugin registers, so plugins cost nothing per op.
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import TYPE_CHECKING, Any
 
 import pluggy
@@ -32,4 +32,14 @@ def tensorplay_kernels() -> Mapping[str, Mapping[str, Any]]:
     parameters. It fills the outputs, or returns ``NotImplemented`` to decline. The kernel
     registered last is asked first. If all decline, the op's decomposition runs, and failing that
     the op runs on the CPU.
+    """
+
+
+@hookspec
+def tensorplay_commands() -> Mapping[str, Callable[[list[str]], int | None]]:
+    """Return subcommands of the ``tensorplay`` command as ``{name: function}``.
+
+    A function is called with the arguments after its name, and returns the exit status or None. The
+    first line of its docstring describes it in ``tensorplay --help``. Every ``import tensorplay``
+    calls this hook, so import what a command needs inside its function.
     """

@@ -1,0 +1,52 @@
+"""The ``tensorplay`` command. Its subcommands, ours included, come from a hook."""
+
+from __future__ import annotations
+
+import sys
+
+import tensorplay as tp
+from tensorplay import _C, _devices
+from tensorplay.plugins import _manager
+
+
+def main() -> int:
+    name, *arguments = sys.argv[1:] or [""]
+    if name in _manager.commands:
+        return _manager.commands[name](arguments) or 0
+    if name in ("-h", "--help"):
+        print(_usage())
+        return 0
+    if name == "--version":
+        print(f"tensorplay {tp.__version__}")
+        return 0
+    problem = f"there is no command {name!r}" if name else "a command is needed"
+    print(f"{_usage()}\n\ntensorplay: error: {problem}", file=sys.stderr)
+    return 2
+
+
+def _usage() -> str:
+    lines = ["usage: tensorplay [--help] [--version] COMMAND [ARGUMENT ...]", "", "commands:"]
+    width = max(map(len, _manager.commands))
+    for name, command in sorted(_manager.commands.items()):
+        summary = (command.__doc__ or "").strip().partition("\n")[0]
+        lines.append(f"  {name:{width}}  {summary}")
+    return "\n".join(lines)
+
+
+def info(arguments: list[str]) -> None:
+    import argparse
+    import platform
+
+    argparse.ArgumentParser("tensorplay info").parse_args(arguments)
+    rows = [
+        ("version", tp.__version__),
+        ("location", tp.__path__[0]),
+        ("python", f"{platform.python_version()} on {platform.system()} {platform.machine()}"),
+        ("ISA", f"{_C.active_isa()} (available: {', '.join(_C.available_isas())})"),
+        ("threads", tp.get_num_threads()),
+        ("devices", ", ".join(_devices.backends)),
+        ("plugins", ", ".join(_manager.names())),
+        *(("skipped", f"{name}: {error!r}") for name, error in _manager.failures().items()),
+    ]
+    for label, value in rows:
+        print(f"{label:10}{value}")

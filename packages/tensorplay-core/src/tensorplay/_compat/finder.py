@@ -1,0 +1,72 @@
+"""Answers each import of ``torch.x.y`` with the module ``tensorplay.x.y`` itself."""
+
+from __future__ import annotations
+
+import importlib
+import importlib.util
+import sys
+from importlib.machinery import ModuleSpec
+from types import CodeType, ModuleType
+from typing import Any
+
+
+def install() -> None:
+    sys.meta_path.insert(0, _Finder())
+    _share_submodules("torch")
+    sys.modules["torch"] = sys.modules["tensorplay"]
+
+
+def _our_name(alias: str) -> str:
+    return "tensorplay" + alias.removeprefix("torch")
+
+
+def _share_submodules(alias: str) -> None:
+    """Enter the loaded submodules of a package under its alias too.
+
+    Otherwise their first import by that name would bind them in the package again, and replace a
+    function such as ``autograd.gradcheck`` with the module that defines it.
+    """
+    prefix = _our_name(alias) + "."
+    for name, module in sys.modules.copy().items():
+        if name.startswith(prefix):
+            sys.modules.setdefault(f"{alias}.{name.removeprefix(prefix)}", module)
+
+
+class _Finder:
+    def find_spec(self, name: str, path: Any = None, target: Any = None) -> ModuleSpec | None:
+        if name.partition(".")[0] != "torch":
+            return None
+        ours = importlib.util.find_spec(_our_name(name))
+        if ours is not None:
+            loader: Any = _Loader(ours)
+            spec = ModuleSpec(name, loader, origin=ours.origin)
+            spec.submodule_search_locations = ours.submodule_search_locations
+            return spec
+        # A library that only asks whether a module exists expects None. An import must fail here,
+        # before another finder can answer with PyTorch's module.
+        importer = sys._getframe(1).f_back
+        if importer is None or importer.f_code.co_name != "_find_and_load_unlocked":
+            return None
+        raise ModuleNotFoundError(
+            f"No module named {name!r}: TensorPlay stands in for PyTorch here, and lacks it",
+            name=name,
+        )
+
+
+class _Loader:
+    def __init__(self, ours: ModuleSpec) -> None:
+        self.ours = ours
+
+    def create_module(self, spec: ModuleSpec) -> ModuleType:
+        module = importlib.import_module(self.ours.name)
+        self.ours = module.__spec__ or self.ours
+        _share_submodules(spec.name)
+        return module
+
+    def exec_module(self, module: ModuleType) -> None:
+        module.__spec__ = self.ours  # the import system has just overwritten it with the alias's
+
+    def get_code(self, name: str) -> CodeType | None:
+        """For ``python -m torch.x.y``."""
+        loader: Any = self.ours.loader
+        return loader.get_code(self.ours.name)

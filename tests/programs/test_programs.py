@@ -1,0 +1,72 @@
+"""Programs and libraries written for PyTorch give its numbers under `tensorplay run`."""
+
+import functools
+import importlib.util
+import json
+import re
+import sysconfig
+import venv
+from pathlib import Path
+
+import numpy as np
+import pytest
+from launching import PYTHON, TENSORPLAY_RUN, finish, output_of
+
+FOLDER = Path(__file__).parent
+# How far a loss may be from PyTorch's. bfloat16 has three digits.
+PROGRAMS = {
+    "cnn_classifier": 1e-3,
+    "gan": 1e-3,
+    "lstm_tagger": 1e-3,
+    "transformer": 1e-2,
+    "vae": 1e-4,
+}
+LIBRARIES = re.findall(r"^def use_(\w+)", (FOLDER / "libraries.py").read_text(), re.MULTILINE)
+
+
+@functools.cache
+def output(name, *launcher):
+    return output_of(*launcher, FOLDER / f"{name}.py")
+
+
+def assert_same_curve(name, launcher):
+    ours, theirs = (
+        [float(loss) for loss in re.findall(r"loss (\S+)", output(name, *each))]
+        for each in (launcher, PYTHON)
+    )
+    assert len(theirs) >= 30 and np.mean(theirs[-4:]) < 0.8 * theirs[0]
+    np.testing.assert_allclose(ours, theirs, rtol=PROGRAMS[name], atol=PROGRAMS[name] / 10)
+
+
+@pytest.mark.parametrize("name", PROGRAMS)
+def test_a_program_follows_pytorchs_loss_curve(name):
+    assert_same_curve(name, TENSORPLAY_RUN)
+
+
+def test_a_program_runs_where_there_is_no_pytorch(tmp_path):
+    venv.create(tmp_path, symlinks=True)
+    site = Path(sysconfig.get_path("purelib", "venv", {"base": tmp_path}))
+    for name in ("tensorplay", "ml_dtypes", "numpy", "packaging", "pluggy", "scipy"):
+        package = Path(importlib.util.find_spec(name).origin).parent
+        for folder in (package, package.with_suffix(".libs")):
+            if folder.exists():
+                (site / folder.name).symlink_to(folder)
+    python = tmp_path / "bin/python"
+    assert "No module named 'torch'" in finish(python, FOLDER / "cnn_classifier.py").stderr
+    assert_same_curve("cnn_classifier", [python, *TENSORPLAY_RUN[1:]])
+
+
+@pytest.mark.parametrize("name", LIBRARIES)
+def test_a_library_gives_its_results_under_pytorch(name):
+    ours, theirs = (
+        dict(map(json.loads, output("libraries", *launcher).splitlines()))[name]
+        for launcher in (TENSORPLAY_RUN, PYTHON)
+    )
+    for results in (theirs, ours):
+        assert not isinstance(results, str), results
+    for (our_dtype, got), (dtype, want) in zip(ours, theirs, strict=True):
+        assert (our_dtype, np.shape(got)) == (dtype, np.shape(want))
+        if isinstance(want, str):
+            assert got == want
+        else:
+            np.testing.assert_allclose(got, want, rtol=1e-4, atol=1e-5, equal_nan=False)

@@ -3,6 +3,8 @@
 import gc
 import multiprocessing
 import os
+import resource
+import signal
 import subprocess
 import sys
 import threading
@@ -81,21 +83,22 @@ def test_a_batch_that_a_forked_child_has_is_not_overwritten():
 def test_kept_batches_hold_no_descriptors_and_few_mappings():
     gc.collect()
     before = resources()
-    batches = list(DataLoader(Rows(400, 9000), num_workers=1))
+    batches = list(DataLoader(Rows(700, 9000), num_workers=1))
     descriptors, mappings = resources()
     assert descriptors == before[0]
-    assert mappings - before[1] < 300
-    assert labels_of(batches) == list(range(400))
+    assert mappings - before[1] < 600
+    assert labels_of(batches) == list(range(700))
     del batches
     assert resources() == before
 
 
 def test_batches_of_changing_size_do_not_pile_up_memory():
+    before = subjects.shared_mappings()
     iterator = iter(DataLoader(range(200), None, num_workers=1, collate_fn=_growing))
     for index in range(199):
         assert next(iterator)[-1] == index
-    assert subjects.shared_mappings(pids_of(iterator)[0]) - subjects.shared_mappings() < 5
-    assert len(iterator._pool._workers[0].borrower._mappings) < 25
+    assert subjects.shared_mappings(pids_of(iterator)[0]) - before < 25
+    assert subjects.shared_mappings() - before < 25
 
 
 def _growing(index):
@@ -134,6 +137,17 @@ def test_large_strided_samples(convert):
     (batch,) = DataLoader([convert(image) for image in images], 4, num_workers=1)
     assert tp.equal(batch, images)
     assert batch.is_contiguous()
+
+
+def test_batches_of_more_tensors_than_there_are_descriptors():
+    def limit(number):
+        resource.setrlimit(resource.RLIMIT_NOFILE, (resources()[0] + 200,) * 2)
+
+    loader = DataLoader(
+        Rows(2400, 8200), 1200, num_workers=1, collate_fn=list, worker_init_fn=limit
+    )
+    samples = [(row[-1].item(), index) for batch in loader for row, index in batch]
+    assert samples == [(index, index) for index in range(2400)]
 
 
 def test_long_lists_of_indices_do_not_deadlock():
@@ -256,6 +270,24 @@ def test_persistent_workers_are_replaced_after_a_death():
     os.kill(pids_of(iter(loader))[0], 9)
     with pytest.raises(RuntimeError, match="SIGKILL"):
         list(loader)
+    assert labels_of(loader) == list(range(12))
+
+
+def test_a_persistent_loader_works_after_an_interrupt():
+    first = multiprocessing.Semaphore(1)
+
+    def interrupt_once():
+        if first.acquire(block=False):
+            os.kill(os.getpid(), signal.SIGINT)
+            os.kill(parent, signal.SIGUSR1)
+
+    parent, previous = os.getpid(), signal.signal(signal.SIGUSR1, signal.default_int_handler)
+    loader = DataLoader(Rows(at=7, trouble=interrupt_once), num_workers=1, persistent_workers=True)
+    try:
+        with pytest.raises(KeyboardInterrupt):
+            list(loader)
+    finally:
+        signal.signal(signal.SIGUSR1, previous)
     assert labels_of(loader) == list(range(12))
 
 

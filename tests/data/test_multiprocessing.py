@@ -197,6 +197,17 @@ s.kill_self()
     assert eventually(lambda: not is_running(int(result.stdout)))
 
 
+def test_a_shared_tensor_stays_shared_under_the_standard_module():
+    result = run("""
+import multiprocessing, data_subjects as s
+tensor = s.tp.zeros(2).share_memory_()
+child = multiprocessing.get_context("spawn").Process(target=s.add_one_to_all, args=(0, [tensor]))
+child.start(), child.join()
+print(tensor.tolist())
+""")
+    assert result.stdout == "[1.0, 1.0]\n"
+
+
 def test_a_loader_without_workers_imports_nothing_heavy():
     result = run("""
 import sys, data_subjects as s

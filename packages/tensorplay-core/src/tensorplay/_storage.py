@@ -82,7 +82,7 @@ class _StorageMethods:
         return self
 
     def is_shared(self: Any) -> bool:
-        return getattr(self._lender, "is_shared", False) or not self.nbytes()
+        return getattr(self._lender, "is_shared", None) is True or not self.nbytes()
 
     def __getitem__(self: Any, index: int) -> int:
         return as_bytes(self)[index].item()

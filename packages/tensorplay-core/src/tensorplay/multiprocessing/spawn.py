@@ -72,7 +72,7 @@ class ProcessContext:
     def join(self, timeout: float | None = None, grace_period: float | None = None) -> bool:
         """Wait until one more process ends, and say whether all have.
 
-        If one has failed, the rest get ``grace_period`` seconds, are ended, and its error is raised.
+        If one failed, give the rest ``grace_period`` seconds, end them, and raise its error.
         """
         for index in self._wait(timeout):
             process = self.processes[index]

@@ -7,7 +7,7 @@ import operator
 import os
 import warnings
 from collections.abc import Callable, Iterable, Iterator
-from typing import Any, Generic, NoReturn, Self, TypeVar
+from typing import Any, Generic, NoReturn, Self, TypeVar, cast
 
 from tensorplay import Generator
 from tensorplay.utils.data._utils import fetch, pin_memory
@@ -110,13 +110,13 @@ class DataLoader(Generic[_T_co]):
         elif batch_size is None:
             _refuse("batch_size=None", drop_last=drop_last)
 
-        self.dataset: Any = dataset
+        self.dataset = source = cast(Any, dataset)
         if is_stream:
             sampler = _InfiniteConstantSampler()
         elif shuffle:
-            sampler = RandomSampler(self.dataset, generator=generator)
+            sampler = RandomSampler(source, generator=generator)
         elif sampler is None:
-            sampler = SequentialSampler(self.dataset)
+            sampler = SequentialSampler(source)
         if batch_size is not None:
             batch_sampler = BatchSampler(sampler, batch_size, drop_last)
         if collate_fn is None:

@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import collections
+import contextlib
 import math
 import multiprocessing
 import pickle
 import socket
 import time
+from collections.abc import Iterator
 from multiprocessing import util
 from typing import Any, NamedTuple
 
@@ -50,10 +52,8 @@ class _Worker:
         if job.pickled is not None:
             self.channel.send(job.pickled)
 
-    def send(self, command: str, index: Any = None) -> None:
-        # Pickled apart, so that an index which the worker cannot load fails only its own task.
-        pickled = pickle.dumps(index)
-        self.channel.send(pickle.dumps((command, pickled, self.borrower.returns())))
+    def send(self, command: str, index: bytes = b"") -> None:
+        self.channel.send(pickle.dumps((command, index, self.borrower.returns())))
 
     def has_answer(self) -> bool:
         while self.unwanted and self.channel.messages:
@@ -65,9 +65,7 @@ class _Worker:
 def _stop(workers: list[_Worker], patience: float) -> None:
     processes = [worker.process for worker in workers]
     while workers:
-        worker = workers.pop()
-        worker.channel.close()
-        worker.borrower.close()
+        workers.pop().channel.close()
     _lifetime.end_all(processes, patience, 1)
 
 
@@ -79,6 +77,7 @@ class WorkerPool:
         self._workers: list[_Worker] = []
         self._awaited: collections.deque[int] = collections.deque()  # the worker of each task
         self._fault: str | None = None
+        self._next_check = 0.0
         # Runs when the pool is freed or the process exits, and never in a forked child.
         self._finalizer = util.Finalize(
             self, _stop, (self._workers, _EXIT_SECONDS), exitpriority=10
@@ -94,15 +93,29 @@ class WorkerPool:
         self.processes = [worker.process for worker in self._workers]
         self._starter = multiprocessing.current_process()
 
+    @contextlib.contextmanager
+    def _all_or_nothing(self) -> Iterator[None]:
+        """After an interruption, such as Ctrl-C, answers could be matched to the wrong tasks."""
+        try:
+            yield
+        except BaseException as error:
+            self._fault = f"this DataLoader's workers were stopped after {error!r}"
+            _stop(self._workers, patience=0)
+            raise
+
     def submit(self, worker: int, index: Any) -> None:
-        self._workers[worker].send(_serve.FETCH, index)
-        self._awaited.append(worker)
+        # Pickled apart, so that an index which cannot travel fails only its own task.
+        pickled = pickle.dumps(index)
+        with self._all_or_nothing():
+            self._workers[worker].send(_serve.FETCH, pickled)
+            self._awaited.append(worker)
 
     def restart(self) -> None:
         """Forget the tasks that are under way, and begin streams anew."""
-        for number, worker in enumerate(self._workers):
-            self._abandon_tasks(number)
-            worker.send(_serve.RESTART)
+        with self._all_or_nothing():
+            for number, worker in enumerate(self._workers):
+                self._abandon_tasks(number)
+                worker.send(_serve.RESTART)
 
     def _abandon_tasks(self, number: int) -> None:
         self._workers[number].unwanted += self._awaited.count(number)
@@ -113,50 +126,39 @@ class WorkerPool:
         if self._fault is not None:
             raise RuntimeError(self._fault)
         deadline = time.monotonic() + (self._timeout or math.inf)
-        while self._awaited:
-            number = self._wait(deadline)
-            try:
-                parcel = self._workers[number].borrower.receive()
+        with self._all_or_nothing():
+            while self._awaited and (number := self._wait(deadline)) is not None:
                 self._awaited.remove(number)
-            except BaseException as error:  # what is lent, and to which task, is now unknown
-                self._fail(f"DataLoader stopped while it received a batch: {error!r}")
-                raise
-            try:
-                value = parcel.open()
-            except Exception as error:
-                return Delivery(number, None, error)
-            if value is not _serve.EndOfStream:
-                return Delivery(number, value)
-            self._abandon_tasks(number)
+                parcel = self._workers[number].borrower.receive()
+                try:
+                    value = parcel.open()
+                except Exception as error:
+                    return Delivery(number, None, error)
+                if value is not _serve.EndOfStream:
+                    return Delivery(number, value)
+                self._abandon_tasks(number)
+        if self._awaited:
+            raise RuntimeError(f"DataLoader timed out after {self._timeout} seconds")
         return None
 
-    def _wait(self, deadline: float) -> int:
+    def _wait(self, deadline: float) -> int | None:
+        """The worker whose answer is next, once it has come. None if time runs out."""
         channels = [worker.channel for worker in self._workers]
-        seconds, next_check = 0.0, time.monotonic() + _CHECK_SECONDS
+        seconds = 0.0
         while True:
-            try:
-                exchange(channels, seconds)
-            except RuntimeError as error:
-                self._fail(str(error))
-                raise
+            exchange(channels, seconds)
             now = time.monotonic()
+            if is_due := now > self._next_check:
+                self._next_check = now + _CHECK_SECONDS
             for number, worker in enumerate(self._workers):
-                is_dead = now > next_check and not worker.process.is_alive()
-                if is_dead or worker.channel.peer_is_gone:
-                    raise self._fail(_obituary(number, worker.process))
+                if worker.channel.peer_is_gone or (is_due and not worker.process.is_alive()):
+                    raise RuntimeError(_obituary(number, worker.process))
             for number in [self._awaited[0]] if self._in_order else self._awaited:
                 if self._workers[number].has_answer():
                     return number
-            if now > next_check:
-                next_check = now + _CHECK_SECONDS
             if now > deadline:
-                raise RuntimeError(f"DataLoader timed out after {self._timeout} seconds")
+                return None
             seconds = min(deadline - now, _CHECK_SECONDS)
-
-    def _fail(self, message: str) -> RuntimeError:
-        self._fault = message
-        _stop(self._workers, patience=0)
-        return RuntimeError(message)
 
     def is_usable(self) -> bool:
         return bool(self._workers) and self._starter is multiprocessing.current_process()

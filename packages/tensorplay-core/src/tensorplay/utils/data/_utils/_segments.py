@@ -13,6 +13,7 @@ import itertools
 import math
 import os
 import pickle
+import threading
 import weakref
 from multiprocessing.reduction import ForkingPickler
 from typing import Any
@@ -20,11 +21,13 @@ from typing import Any
 from tensorplay import _C, Tensor, UntypedStorage, _shared_memory
 from tensorplay._types import DType
 from tensorplay.multiprocessing.reductions import reduce_tensor
-from tensorplay.utils.data._utils._channel import MOST_DESCRIPTORS, Channel
+from tensorplay.utils.data._utils._channel import Channel
 from tensorplay.utils.data._utils.collate import _is_plain
 
 _LARGE = 1 << 15  # bytes, from which a segment beats the socket
-_MOST_BORROWED = 256  # per worker; later batches are copied, as mappings are a limited resource
+_MOST_BORROWED = 512  # per worker; later batches are copied, as mappings are a limited resource
+_MOST_SEGMENTS = 1024  # past this, and the next, even large storages go in the message
+_MOST_UNSENT = 128  # new segments keep a descriptor open until the channel has taken them
 _IDLE_BATCHES = 16  # a segment that has not been needed for this many is freed
 
 _forks = 0
@@ -39,19 +42,10 @@ os.register_at_fork(before=_count_fork)
 
 
 class _Segment:
-    def __init__(self, number: int, nbytes: int) -> None:
-        self.number = number
-        self.descriptor: int | None = _shared_memory.create_file(nbytes)  # until the parent has it
-        try:
-            self.mapping = _shared_memory.Mapping(self.descriptor, populate=True)
-        except BaseException:
-            os.close(self.descriptor)
-            raise
+    def __init__(self, number: int, mapping: _shared_memory.Mapping) -> None:
+        self.number, self.mapping = number, mapping
         self.user: Any = lambda: None  # a weak reference to the worker's own buffer
-        self.is_lent, self.last_used = False, 0
-
-    def is_free(self) -> bool:
-        return not self.is_lent and self.user() is None
+        self.last_used = 0
 
 
 class SegmentPool:
@@ -59,86 +53,86 @@ class SegmentPool:
 
     def __init__(self, channel: Channel) -> None:
         self._channel = channel
-        self._segments: dict[int, _Segment] = {}
+        self._lent: dict[int, _Segment] = {}
+        self._at_home: dict[int, _Segment] = {}  # the last to come back is likeliest to be cached
         self._numbers = itertools.count()
         self._batches = 0
-        self._process = os.getpid()
+        self._thread = os.getpid(), threading.get_ident()
+
+    def _new_segment(self, nbytes: int) -> _Segment:
+        step = 1 << (nbytes.bit_length() - 4)  # rounded up, to suit batches that vary a little
+        descriptor = _shared_memory.create_file(-(-nbytes // step) * step)
+        try:
+            mapping = _shared_memory.Mapping(descriptor, populate=True)
+        except BaseException:
+            os.close(descriptor)
+            raise
+        self._channel.send_file(descriptor)
+        number = next(self._numbers)
+        return self._at_home.setdefault(number, _Segment(number, mapping))
 
     def _storage(self, nbytes: int) -> UntypedStorage:
-        fitting = [
-            segment
-            for segment in self._segments.values()
-            if segment.is_free() and nbytes <= segment.mapping.nbytes <= 2 * nbytes
-        ]
-        if fitting:
-            segment = max(fitting, key=lambda each: each.last_used)  # the likeliest to be cached
+        for segment in reversed(self._at_home.values()):
+            if nbytes <= segment.mapping.nbytes <= 2 * nbytes and segment.user() is None:
+                break
         else:
-            step = 1 << (nbytes.bit_length() - 4)  # rounded up, to suit batches that vary a little
-            segment = _Segment(next(self._numbers), -(-nbytes // step) * step)
-            self._segments[segment.number] = segment
+            segment = self._new_segment(nbytes)
         buffer = segment.mapping.buffer(nbytes)
         buffer.number, segment.user = segment.number, weakref.ref(buffer)
         segment.last_used = self._batches
         return UntypedStorage._borrow(buffer)
 
-    def empty(self, shape: tuple[int, ...], dtype: DType) -> Tensor | None:
-        """A tensor in a segment, if it is large enough to be worth one."""
-        nbytes = math.prod(shape) * dtype.itemsize
-        # Each segment that was never sent holds a descriptor, and a dataset may collate and keep.
-        unsent = sum(each.descriptor is not None for each in self._segments.values())
-        if nbytes < _LARGE or unsent >= MOST_DESCRIPTORS or os.getpid() != self._process:
-            return None
-        return _C.from_storage(self._storage(nbytes), dtype, 0, (math.prod(shape),), (1,)).view(
-            shape
+    def suits(self, nbytes: int) -> bool:
+        return (
+            nbytes >= _LARGE
+            and len(self._lent) + len(self._at_home) < _MOST_SEGMENTS
+            and len(self._channel.unsent) < _MOST_UNSENT
         )
 
-    def _segment_with(self, storage: UntypedStorage) -> _Segment:
-        """Lend the storage's own segment if possible, and otherwise a copy."""
-        segment = self._segments.get(getattr(storage._lender, "number", -1))
-        if segment is None or segment.is_lent or segment.user() is not storage._lender:
-            return self._segment_with(self._storage(storage.nbytes()).copy_(storage))
-        segment.is_lent = True
-        return segment
+    def empty(self, shape: tuple[int, ...], dtype: DType) -> Tensor | None:
+        """A tensor in a segment, if one suits it. A dataset's own threads get none."""
+        count = math.prod(shape)
+        nbytes = count * dtype.itemsize
+        if not self.suits(nbytes) or self._thread != (os.getpid(), threading.get_ident()):
+            return None
+        return _C.from_storage(self._storage(nbytes), dtype, 0, (count,), (1,)).view(shape).detach()
+
+    def lend(self, storage: UntypedStorage) -> tuple[int, int]:
+        """The number and size of a loan: of the storage's own segment if possible, else a copy."""
+        segment = self._at_home.get(getattr(storage._lender, "number", -1))
+        if segment is None or segment.user() is not storage._lender:
+            return self.lend(self._storage(storage.nbytes()).copy_(storage))
+        self._lent[segment.number] = self._at_home.pop(segment.number)
+        return segment.number, storage.nbytes()
 
     def send(self, value: Any) -> None:
         """Send a value to the parent. If this raises, nothing was sent."""
-        loans: list[tuple[_Segment, int]] = []
+        loans: list[tuple[int, int]] = []
         try:
             file = io.BytesIO()
             _BatchPickler(file, self, loans).dump(value)
             body: bytes | None = file.getvalue()
             if body and len(body) >= _LARGE:
-                loans.append((self._segment_with(UntypedStorage._borrow(body)), len(body)))
+                loans.append(self.lend(UntypedStorage._borrow(body)))
                 body = None
         except BaseException:
-            for segment, _ in loans:
-                segment.is_lent = False
+            self.take_back([(number, True) for number, _ in loans])
             raise
-        descriptors = [each.descriptor for each, _ in loans if each.descriptor is not None]
-        for segment, _ in loans:
-            segment.descriptor = None
-        described = [(segment.number, nbytes) for segment, nbytes in loans]
-        self._channel.send(pickle.dumps((described, self._free_idle(), body)), descriptors)
-
-    def _free_idle(self) -> list[int]:
         self._batches += 1
         idle = [
             segment.number
-            for segment in self._segments.values()
-            if segment.is_free() and self._batches - segment.last_used > _IDLE_BATCHES
+            for segment in self._at_home.values()
+            if self._batches - segment.last_used > _IDLE_BATCHES and segment.user() is None
         ]
         for number in idle:
-            if (descriptor := self._segments.pop(number).descriptor) is not None:
-                os.close(descriptor)
-        return idle
+            del self._at_home[number]
+        self._channel.send(pickle.dumps((loans, idle, body)))
 
     def take_back(self, returns: list[tuple[int, bool]]) -> None:
         for number, is_reusable in returns:
+            segment = self._lent.pop(number)
             if is_reusable:
-                self._segments[number].is_lent = False
-                self._segments[number].last_used = self._batches
-            else:
-                del self._segments[number]
+                self._at_home[number], segment.last_used = segment, self._batches
 
 
 def _loan(position: int) -> UntypedStorage:
@@ -151,7 +145,7 @@ def _storage_from(data: bytes) -> UntypedStorage:
 
 
 class _BatchPickler(pickle.Pickler):
-    def __init__(self, file: Any, pool: SegmentPool, loans: list[tuple[_Segment, int]]) -> None:
+    def __init__(self, file: Any, pool: SegmentPool, loans: list[tuple[int, int]]) -> None:
         super().__init__(file, pickle.HIGHEST_PROTOCOL)
         self.dispatch_table = ForkingPickler(file).dispatch_table
         self._pool, self._loans = pool, loans
@@ -161,9 +155,9 @@ class _BatchPickler(pickle.Pickler):
             nbytes = obj.nbytes()
             if obj.device.type != "cpu" or not nbytes:
                 return obj.__reduce__()
-            if nbytes < _LARGE or len(self._loans) >= MOST_DESCRIPTORS - 1:
+            if not self._pool.suits(nbytes):
                 return _storage_from, (bytes(obj),)
-            self._loans.append((self._pool._segment_with(obj), nbytes))
+            self._loans.append(self._pool.lend(obj))
             return _loan, (len(self._loans) - 1,)
         if type(obj) is Tensor and _is_plain(obj):
             # A row of a dataset must not bring the whole dataset along.
@@ -204,25 +198,18 @@ class Borrower:
     """The parent's side, for one worker."""
 
     def __init__(self, channel: Channel) -> None:
-        self._channel = channel
-        self._mappings: dict[int, _shared_memory.Mapping] = {}
+        self._channel, self._mappings = channel, channel.mappings
         self._freed: collections.deque[tuple[int, int]] = collections.deque()  # by any thread
 
     def receive(self) -> Parcel:
         """Take the channel's first message."""
         loans, idle, body = pickle.loads(self._channel.messages.popleft())
         for number in idle:
-            self._mappings.pop(number, None)
+            del self._mappings[number]
         storages = [self._borrow(number, nbytes) for number, nbytes in loans]
         return Parcel(bytes(storages.pop()) if body is None else body, storages)
 
     def _borrow(self, number: int, nbytes: int) -> UntypedStorage:
-        if number not in self._mappings:
-            descriptor = self._channel.descriptors.popleft()
-            try:
-                self._mappings[number] = _shared_memory.Mapping(descriptor, populate=True)
-            finally:
-                os.close(descriptor)
         storage = self._mappings[number].storage(nbytes)
         _shared_memory.when_freed(storage._lender, self._freed.append, (number, _forks))
         return storage.clone() if len(self._mappings) > _MOST_BORROWED else storage
@@ -236,6 +223,3 @@ class Borrower:
                 del self._mappings[number]
             returns.append((number, forks == _forks))
         return returns
-
-    def close(self) -> None:
-        self._mappings.clear()

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import warnings
 import itertools
 import operator
 from collections import OrderedDict
@@ -12,7 +13,7 @@ from tensorplay import Tensor
 from tensorplay.nn.modules.module import Module
 from tensorplay.nn.parameter import Parameter
 
-__all__ = ["ModuleDict", "ModuleList", "ParameterDict", "ParameterList", "Sequential"]
+__all__ = ["Container", "ModuleDict", "ModuleList", "ParameterDict", "ParameterList", "Sequential"]
 
 
 def _position(index: Any, length: int) -> int:
@@ -370,3 +371,13 @@ class ParameterDict(_ParameterHolder):
     def extra_repr(self) -> str:
         kind = operator.methodcaller("type")
         return "\n".join(self._describe(key, value, kind) for key, value in self.items())
+
+
+class Container(Module):
+    """A deprecated way to make a `Module` with the given children."""
+
+    def __init__(self, **kwargs: Module) -> None:
+        super().__init__()
+        warnings.warn("Container is deprecated; subclass Module", FutureWarning, stacklevel=2)
+        for name, child in kwargs.items():
+            self.add_module(name, child)

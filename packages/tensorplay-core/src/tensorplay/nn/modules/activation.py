@@ -13,7 +13,37 @@ from tensorplay.nn.modules._settings import changed_settings, settings
 from tensorplay.nn.modules.module import Module
 from tensorplay.nn.parameter import Parameter
 
-__all__ = ['CELU', 'ELU', 'GELU', 'GLU', 'Hardshrink', 'Hardsigmoid', 'Hardswish', 'Hardtanh', 'LeakyReLU', 'LogSigmoid', 'LogSoftmax', 'Mish', 'MultiheadAttention', 'PReLU', 'RReLU', 'ReLU', 'ReLU6', 'SELU', 'SiLU', 'Sigmoid', 'Softmax', 'Softmax2d', 'Softmin', 'Softplus', 'Softshrink', 'Softsign', 'Tanh', 'Tanhshrink', 'Threshold']
+__all__ = [
+    "CELU",
+    "ELU",
+    "GELU",
+    "GLU",
+    "SELU",
+    "Hardshrink",
+    "Hardsigmoid",
+    "Hardswish",
+    "Hardtanh",
+    "LeakyReLU",
+    "LogSigmoid",
+    "LogSoftmax",
+    "Mish",
+    "MultiheadAttention",
+    "PReLU",
+    "RReLU",
+    "ReLU",
+    "ReLU6",
+    "SiLU",
+    "Sigmoid",
+    "Softmax",
+    "Softmax2d",
+    "Softmin",
+    "Softplus",
+    "Softshrink",
+    "Softsign",
+    "Tanh",
+    "Tanhshrink",
+    "Threshold",
+]
 
 
 class _MaybeInPlace(Module):
@@ -164,7 +194,7 @@ class GLU(_AlongDim):
 class CELU(_MaybeInPlace):
     """`x` where it is positive, else `alpha * (exp(x / alpha) - 1)`."""
 
-    _shown = ('alpha',)
+    _shown = ("alpha",)
 
     def __init__(self, alpha: float = 1.0, inplace: bool = False) -> None:
         super().__init__(inplace)
@@ -211,9 +241,16 @@ class Hardswish(_MaybeInPlace):
 class Hardtanh(_MaybeInPlace):
     """`x`, clamped between `min_val` and `max_val`."""
 
-    _shown = ('min_val', 'max_val')
+    _shown = ("min_val", "max_val")
 
-    def __init__(self, min_val: float = -1.0, max_val: float = 1.0, inplace: bool = False, min_value: float | None = None, max_value: float | None = None) -> None:
+    def __init__(
+        self,
+        min_val: float = -1.0,
+        max_val: float = 1.0,
+        inplace: bool = False,
+        min_value: float | None = None,
+        max_value: float | None = None,
+    ) -> None:
         super().__init__(inplace)
         if min_value is not None or max_value is not None:
             advice = "min_value and max_value are deprecated; use min_val and max_val"
@@ -240,7 +277,7 @@ class ReLU6(Hardtanh):
 class RReLU(_MaybeInPlace):
     """`LeakyReLU` with slopes drawn from `lower` to `upper`; evaluation uses their mean."""
 
-    _shown = ('lower', 'upper')
+    _shown = ("lower", "upper")
 
     def __init__(self, lower: float = 1 / 8, upper: float = 1 / 3, inplace: bool = False) -> None:
         super().__init__(inplace)
@@ -253,7 +290,7 @@ class RReLU(_MaybeInPlace):
 class Threshold(_MaybeInPlace):
     """`x` where it is above `threshold`, else `value`."""
 
-    _shown = ('threshold', 'value')
+    _shown = ("threshold", "value")
 
     def __init__(self, threshold: float, value: float, inplace: bool = False) -> None:
         super().__init__(inplace)
@@ -266,7 +303,9 @@ class Threshold(_MaybeInPlace):
 class PReLU(Module):
     """`LeakyReLU` with a learned slope: one for all, or one for each channel."""
 
-    def __init__(self, num_parameters: int = 1, init: float = 0.25, device: Any = None, dtype: Any = None) -> None:
+    def __init__(
+        self, num_parameters: int = 1, init: float = 0.25, device: Any = None, dtype: Any = None
+    ) -> None:
         super().__init__()
         self.num_parameters, self.init = num_parameters, init
         self.weight = Parameter(tp.empty(num_parameters, device=device, dtype=dtype))
@@ -279,7 +318,7 @@ class PReLU(Module):
         return F.prelu(input, self.weight)
 
     def extra_repr(self) -> str:
-        return settings(self, 'num_parameters')
+        return settings(self, "num_parameters")
 
 
 class _Shrink(Module):

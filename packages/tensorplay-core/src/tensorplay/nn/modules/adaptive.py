@@ -3,20 +3,16 @@
 from __future__ import annotations
 
 import itertools
-import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import tensorplay as tp
 from tensorplay import Tensor
-from tensorplay.nn import functional as F
-from tensorplay.nn.modules._settings import settings
-from tensorplay.nn.modules.module import Module
 from tensorplay.nn.modules.container import ModuleList, Sequential
 from tensorplay.nn.modules.linear import Linear
-from tensorplay.nn.modules.utils import _repeated
+from tensorplay.nn.modules.module import Module
 
-__all__ = ['AdaptiveLogSoftmaxWithLoss']
+__all__ = ["AdaptiveLogSoftmaxWithLoss"]
 
 
 class _ASMoutput(NamedTuple):
@@ -31,7 +27,16 @@ class AdaptiveLogSoftmaxWithLoss(Module):
     Each cluster scores its classes from `div_value` times fewer features than the one before.
     """
 
-    def __init__(self, in_features: int, n_classes: int, cutoffs: Sequence[int], div_value: float = 4.0, head_bias: bool = False, device: Any = None, dtype: Any = None) -> None:
+    def __init__(
+        self,
+        in_features: int,
+        n_classes: int,
+        cutoffs: Sequence[int],
+        div_value: float = 4.0,
+        head_bias: bool = False,
+        device: Any = None,
+        dtype: Any = None,
+    ) -> None:
         super().__init__()
         self.cutoffs = [*cutoffs, n_classes]
         ranges = itertools.pairwise([0, *self.cutoffs])

@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-import warnings
 import itertools
 import operator
+import warnings
 from collections import OrderedDict
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, Self

@@ -2,19 +2,11 @@
 
 from __future__ import annotations
 
-import math
-import warnings
-from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
-
-import tensorplay as tp
 from tensorplay import Tensor
 from tensorplay.nn import functional as F
-from tensorplay.nn.modules._settings import settings
 from tensorplay.nn.modules.module import Module
-from tensorplay.nn.modules.utils import _repeated
 
-__all__ = ['CosineSimilarity', 'PairwiseDistance']
+__all__ = ["CosineSimilarity", "PairwiseDistance"]
 
 
 class PairwiseDistance(Module):

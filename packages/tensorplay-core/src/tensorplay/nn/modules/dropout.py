@@ -7,7 +7,7 @@ from tensorplay.nn import functional as F
 from tensorplay.nn.modules._settings import settings
 from tensorplay.nn.modules.module import Module
 
-__all__ = ['AlphaDropout', 'Dropout', 'Dropout1d', 'Dropout2d', 'Dropout3d', 'FeatureAlphaDropout']
+__all__ = ["AlphaDropout", "Dropout", "Dropout1d", "Dropout2d", "Dropout3d", "FeatureAlphaDropout"]
 
 
 class _DropoutNd(Module):

@@ -2,21 +2,17 @@
 
 from __future__ import annotations
 
-import math
 from typing import Any
 
-import tensorplay as tp
 from tensorplay import Tensor
 from tensorplay.nn import functional as F
-from tensorplay.nn import init
-from tensorplay.nn.modules.module import Module
 from tensorplay.nn.modules._settings import has_bias, settings
 from tensorplay.nn.modules._weights import add_parameters, reset_uniform
 from tensorplay.nn.modules.lazy import LazyModuleMixin, _defer, _materialize
+from tensorplay.nn.modules.module import Module
 from tensorplay.nn.parameter import is_lazy
-from tensorplay.nn.parameter import Parameter
 
-__all__ = ['Bilinear', 'Identity', 'LazyLinear', 'Linear']
+__all__ = ["Bilinear", "Identity", "LazyLinear", "Linear"]
 
 
 class Identity(Module):
@@ -83,7 +79,15 @@ class LazyLinear(LazyModuleMixin, Linear):
 class Bilinear(Module):
     """`input1 @ weight[i] @ input2 + bias[i]` for each output feature `i`."""
 
-    def __init__(self, in1_features: int, in2_features: int, out_features: int, bias: bool = True, device: Any = None, dtype: Any = None) -> None:
+    def __init__(
+        self,
+        in1_features: int,
+        in2_features: int,
+        out_features: int,
+        bias: bool = True,
+        device: Any = None,
+        dtype: Any = None,
+    ) -> None:
         super().__init__()
         self.in1_features, self.in2_features = in1_features, in2_features
         self.out_features = out_features

@@ -2,19 +2,12 @@
 
 from __future__ import annotations
 
-import math
-import warnings
-from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
-
-import tensorplay as tp
 from tensorplay import Tensor
 from tensorplay.nn import functional as F
 from tensorplay.nn.modules._settings import settings
 from tensorplay.nn.modules.module import Module
-from tensorplay.nn.modules.utils import _repeated
 
-__all__ = ['PixelShuffle', 'PixelUnshuffle']
+__all__ = ["PixelShuffle", "PixelUnshuffle"]
 
 
 class PixelShuffle(Module):
@@ -28,7 +21,7 @@ class PixelShuffle(Module):
         return F.pixel_shuffle(input, self.upscale_factor)
 
     def extra_repr(self) -> str:
-        return settings(self, 'upscale_factor')
+        return settings(self, "upscale_factor")
 
 
 class PixelUnshuffle(Module):
@@ -42,4 +35,4 @@ class PixelUnshuffle(Module):
         return F.pixel_unshuffle(input, self.downscale_factor)
 
     def extra_repr(self) -> str:
-        return settings(self, 'downscale_factor')
+        return settings(self, "downscale_factor")

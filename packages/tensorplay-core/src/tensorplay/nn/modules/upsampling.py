@@ -2,25 +2,28 @@
 
 from __future__ import annotations
 
-import math
-import warnings
-from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Sequence
+from typing import Any
 
-import tensorplay as tp
 from tensorplay import Tensor
 from tensorplay.nn import functional as F
 from tensorplay.nn.modules._settings import settings
 from tensorplay.nn.modules.module import Module
-from tensorplay.nn.modules.utils import _repeated
 
-__all__ = ['Upsample', 'UpsamplingBilinear2d', 'UpsamplingNearest2d']
+__all__ = ["Upsample", "UpsamplingBilinear2d", "UpsamplingNearest2d"]
 
 
 class Upsample(Module):
     """`functional.interpolate`, to `size` or by `scale_factor`."""
 
-    def __init__(self, size: int | Sequence[int] | None = None, scale_factor: float | Sequence[float] | None = None, mode: str = "nearest", align_corners: bool | None = None, recompute_scale_factor: bool | None = None) -> None:
+    def __init__(
+        self,
+        size: int | Sequence[int] | None = None,
+        scale_factor: float | Sequence[float] | None = None,
+        mode: str = "nearest",
+        align_corners: bool | None = None,
+        recompute_scale_factor: bool | None = None,
+    ) -> None:
         super().__init__()
         self.name, self.size, self.mode = type(self).__name__, size, mode
         self.scale_factor: Any = None
@@ -42,12 +45,20 @@ class Upsample(Module):
 class UpsamplingNearest2d(Upsample):
     """`Upsample` that repeats pixels."""
 
-    def __init__(self, size: int | Sequence[int] | None = None, scale_factor: float | Sequence[float] | None = None) -> None:
+    def __init__(
+        self,
+        size: int | Sequence[int] | None = None,
+        scale_factor: float | Sequence[float] | None = None,
+    ) -> None:
         super().__init__(size, scale_factor, "nearest")
 
 
 class UpsamplingBilinear2d(Upsample):
     """Bilinear `Upsample`, with the corner pixels aligned."""
 
-    def __init__(self, size: int | Sequence[int] | None = None, scale_factor: float | Sequence[float] | None = None) -> None:
+    def __init__(
+        self,
+        size: int | Sequence[int] | None = None,
+        scale_factor: float | Sequence[float] | None = None,
+    ) -> None:
         super().__init__(size, scale_factor, "bilinear", align_corners=True)

@@ -7,7 +7,7 @@ NumPy and PyTorch names (``"float32"``); data is little-endian and in row-major 
 
 from tensorplay_interop._codec.header import DTYPES, FormatError, TensorInfo
 from tensorplay_interop._codec.reading import Reader
-from tensorplay_interop._codec.writing import Outgoing, atomic_file, encode, write
+from tensorplay_interop._codec.writing import Outgoing, atomic_file, encode, opened, write
 
 __all__ = [
     "DTYPES",
@@ -17,5 +17,6 @@ __all__ = [
     "TensorInfo",
     "atomic_file",
     "encode",
+    "opened",
     "write",
 ]

@@ -113,14 +113,20 @@ def write(
     target: Any, tensors: Iterable[Outgoing], metadata: Mapping[str, str] | None = None
 ) -> int:
     """Write to a path, atomically, or to an object with ``write``. Returns the byte count."""
-    is_path = isinstance(target, str | os.PathLike)
-    if not is_path and not hasattr(target, "write"):
-        raise TypeError(f"expected a path or an object with write(), not {type(target).__name__}")
     size, pieces = _plan(tensors, metadata)
-    with atomic_file(target) if is_path else contextlib.nullcontext(target) as stream:
+    with opened(target) as stream:
         for piece in pieces:
             _write_all(stream, piece)
     return size
+
+
+def opened(target: Any) -> contextlib.AbstractContextManager[Any]:
+    """``atomic_file`` for a path; a writable object as it is."""
+    if isinstance(target, str | os.PathLike):
+        return atomic_file(target)
+    if not hasattr(target, "write"):
+        raise TypeError(f"expected a path or an object with write(), not {type(target).__name__}")
+    return contextlib.nullcontext(target)
 
 
 def _write_all(stream: Any, piece: memoryview) -> None:

@@ -1,0 +1,8 @@
+"""NumPy arrays to and from safetensors bytes."""
+
+from tensorplay_interop.serialization._binding import Binding
+
+__all__ = ["deserialize", "serialize"]
+
+serialize = Binding("numpy").serialize
+deserialize = Binding("numpy").deserialize

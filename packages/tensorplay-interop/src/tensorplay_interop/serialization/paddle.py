@@ -1,0 +1,8 @@
+"""Paddle tensors to and from safetensors bytes."""
+
+from tensorplay_interop.serialization._binding import Binding
+
+__all__ = ["deserialize", "serialize"]
+
+serialize = Binding("paddle").serialize
+deserialize = Binding("paddle").deserialize

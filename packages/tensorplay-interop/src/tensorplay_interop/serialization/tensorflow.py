@@ -1,0 +1,8 @@
+"""TensorFlow tensors to and from safetensors bytes."""
+
+from tensorplay_interop.serialization._binding import Binding
+
+__all__ = ["deserialize", "serialize"]
+
+serialize = Binding("tensorflow").serialize
+deserialize = Binding("tensorflow").deserialize

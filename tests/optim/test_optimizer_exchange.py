@@ -189,7 +189,7 @@ def test_bad_options(fw, name, options):
         getattr(fw.optim, name)(randoms(fw, (2, 2)), **options)
 
 
-@pytest.mark.parametrize("name", [n for n in dir(tp.optim._functional) if n[0] != "_"])
+@pytest.mark.parametrize("name", tp.optim._functional.__all__)
 def test_functional_forms(name):
     assert outline(getattr(tp.optim._functional, name)) == outline(
         getattr(torch.optim._functional, name)
@@ -208,7 +208,12 @@ def test_functional_forms(name):
                 arguments[option] = [fw.tensor(7.0 if option == "state_steps" else 0.5)]
             else:
                 arguments[option] = [fw.from_numpy(rng.uniform(0.7, 0.8, size=3))]
-        function(**arguments)
+        if name == "sparse_adam":
+            function(
+                **arguments | {"grads": [arguments["grads"][0].to_sparse()], "state_steps": [7]}
+            )
+        else:
+            function(**arguments)
         return flat(value[0] for value in arguments.values() if isinstance(value, list))
 
     assert run(tp) == pytest.approx(run(torch))

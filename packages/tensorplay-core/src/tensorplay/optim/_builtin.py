@@ -21,7 +21,7 @@ def host_scalar(value: Any) -> Tensor:
 
 def number(value: Any) -> Any:
     """An option with its tensors read out, except those that the step is differentiated by."""
-    if isinstance(value, Tensor):
+    if isinstance(value, Tensor) and value.numel() == 1:
         tracked = value.requires_grad and tp.is_grad_enabled()
         return value.reshape(()).clone() if tracked else value.item()
     return tuple(map(number, value)) if isinstance(value, tuple) else value

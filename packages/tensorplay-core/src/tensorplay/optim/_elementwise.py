@@ -27,7 +27,10 @@ def add_scaled_(target: Tensor, scale: Any, tensor: Tensor) -> Tensor:
 
 def descend_(param: Tensor, rate: Any, numerator: Tensor, denominator: Tensor) -> None:
     """`param -= rate * numerator / denominator`."""
-    add_scaled_(param, -rate, numerator / denominator)
+    if isinstance(rate, Tensor):
+        param.sub_(numerator / denominator * rate)
+    else:
+        param.addcdiv_(numerator, denominator, value=-rate)
 
 
 def average_square_(average: Tensor, tensor: Tensor, decay: Any) -> Tensor:

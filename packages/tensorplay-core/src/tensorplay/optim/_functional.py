@@ -4,14 +4,14 @@ Their `foreach`, `fused`, `has_complex` and `has_sparse_grad` choose among PyTor
 implementations of one result. There is one here, which serves every value.
 """
 
-from tensorplay.optim.adadelta import adadelta as adadelta
-from tensorplay.optim.adagrad import adagrad as adagrad
-from tensorplay.optim.adam import adam as adam
-from tensorplay.optim.adamax import adamax as adamax
-from tensorplay.optim.adamw import adamw as adamw
-from tensorplay.optim.asgd import asgd as asgd
-from tensorplay.optim.nadam import nadam as nadam
-from tensorplay.optim.radam import radam as radam
-from tensorplay.optim.rmsprop import rmsprop as rmsprop
-from tensorplay.optim.rprop import rprop as rprop
-from tensorplay.optim.sgd import sgd as sgd
+import importlib
+
+# Each lives in the module of its name.
+__all__ = [
+    *("adadelta", "adagrad", "adam", "adamax", "adamw", "asgd"),
+    *("nadam", "radam", "rmsprop", "rprop", "sgd", "sparse_adam"),
+]
+
+globals().update(
+    {name: getattr(importlib.import_module(f"{__package__}.{name}"), name) for name in __all__}
+)

@@ -9,6 +9,7 @@ from tensorplay.optim._elementwise import (
     RuleOptimizer,
     add_scaled_,
     average_square_,
+    descend_,
     run_rule,
     states_from,
     with_weight_decay,
@@ -24,10 +25,12 @@ def _rule(param: Tensor, grad: Tensor, state: State, options: Options) -> None:
     if options["centered"]:
         mean = state["grad_avg"].lerp_(grad, 1 - options["alpha"])
         spread = spread.addcmul(mean, mean, value=-1)
-    direction = grad / (spread.sqrt() + options["eps"])
+    scale = spread.sqrt() + options["eps"]
     if options["momentum"]:
-        direction = state["momentum_buffer"].mul_(options["momentum"]).add_(direction)
-    add_scaled_(param, -options["lr"], direction)
+        velocity = state["momentum_buffer"].mul_(options["momentum"]).addcdiv_(grad, scale)
+        add_scaled_(param, -options["lr"], velocity)
+    else:
+        descend_(param, options["lr"], grad, scale)
 
 
 class RMSprop(RuleOptimizer):

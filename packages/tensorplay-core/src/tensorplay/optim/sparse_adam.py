@@ -6,7 +6,13 @@ from typing import Any
 
 from tensorplay import Tensor
 from tensorplay.optim._builtin import Options, State, check_options
-from tensorplay.optim._elementwise import RuleOptimizer, average_square_, descend_
+from tensorplay.optim._elementwise import (
+    RuleOptimizer,
+    average_square_,
+    descend_,
+    run_rule,
+    states_from,
+)
 from tensorplay.optim.optimizer import ParamsT
 
 __all__ = ["SparseAdam"]
@@ -56,3 +62,23 @@ class SparseAdam(RuleOptimizer):
     def _check_gradients(self, group: Options, parameters: list[Any]) -> None:
         if not all(parameter.grad.is_sparse for parameter in parameters):
             raise RuntimeError("SparseAdam does not support dense gradients; Adam does")
+
+
+def sparse_adam(
+    params: list[Tensor],
+    grads: list[Tensor],
+    exp_avgs: list[Tensor],
+    exp_avg_sqs: list[Tensor],
+    state_steps: list[int],
+    *,
+    eps: float,
+    beta1: float,
+    beta2: float,
+    lr: float,
+    maximize: bool,
+) -> None:
+    """One step of `SparseAdam` on lists of tensors. `state_steps` already count this step."""
+    taken = [step - 1 for step in state_steps]
+    states = states_from(params, step=taken, exp_avg=exp_avgs, exp_avg_sq=exp_avg_sqs)
+    options = {"lr": lr, "betas": (beta1, beta2), "eps": eps, "maximize": maximize}
+    run_rule(_rule, params, grads, states, options)

@@ -55,6 +55,8 @@ class CosineAnnealingWarmRestarts(LRScheduler):
         """Advance by one step, or go to `epoch`, which may be fractional."""
         if epoch is None and self.last_epoch >= 0:
             epoch, position, length = self.last_epoch + 1, self.T_cur + 1, self.T_i
+            if position >= length:
+                position, length = position % length, length * self.T_mult
         else:
             epoch = position = epoch or 0
             length = self.T_0

@@ -7,7 +7,7 @@ import sys
 import numpy as np
 import pytest
 import torch
-from oracle import to_array
+from oracle import assert_same, to_array
 
 import tensorplay as tp
 
@@ -159,6 +159,19 @@ def test_results_are_laid_out_as_in_pytorch(which, channels):
     assert strides(tp) == strides(torch)
 
 
+@pytest.mark.parametrize("dims", [1, 2, 3])
+def test_gradients_on_their_own_match_pytorch(dims):
+    def gradients(framework):
+        shapes = (2, 4, *[6] * dims), (6, 2, *[3] * dims), (2, 6, *[3] * dims)
+        x, w, grad = map(framework.tensor, normal(*shapes))
+        return (
+            getattr(framework.nn.grad, f"conv{dims}d_input")(x.shape, w, grad, 2, 1, groups=2),
+            getattr(framework.nn.grad, f"conv{dims}d_weight")(x, w.shape, grad, 2, 1, groups=2),
+        )
+
+    assert_same(gradients(tp), gradients(torch), 4)
+
+
 def test_autocast_lowers_convolutions():
     with tp.autocast("cpu"):
         out = F.conv2d(tp.ones(1, 2, 3, 3), tp.ones(2, 2, 2, 2))
@@ -179,6 +192,7 @@ REFUSALS = [
     (RuntimeError, "same dtype", lambda: F.conv2d(X, W.double())),
     (RuntimeError, "bias of shape", lambda: F.conv2d(X, W, tp.ones(3))),
     (RuntimeError, "output padding", lambda: F.conv_transpose2d(X, W, output_padding=1)),
+    (RuntimeError, "grad_output of", lambda: tp.nn.grad.conv2d_input(X.shape, W, X)),
     (RuntimeError, "9 columns", lambda: F.fold(tp.ones(1, 4, 8), 4, 2)),
     (RuntimeError, "evaluation mode", lambda: F.batch_norm(X, None, None)),
     (RuntimeError, "running_var should", lambda: F.batch_norm(X, tp.ones(4), tp.ones(3))),

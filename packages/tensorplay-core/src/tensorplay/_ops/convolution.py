@@ -9,9 +9,9 @@ from typing import Any
 import tensorplay as tp
 from tensorplay import _dtypes
 from tensorplay._C import Op, Tensor
-from tensorplay._ops._common import require_same_dtype
+from tensorplay._ops._common import require_floating, require_same_dtype
 from tensorplay._ops._sliding import lies_channels_last, per_axis, window_counts
-from tensorplay._ops.convolution_primitives import _conv, _conv_transpose
+from tensorplay._ops.convolution_primitives import _conv, _conv_transpose, _conv_weight_grad
 from tensorplay._registry import op
 from tensorplay._types import Ints
 
@@ -247,3 +247,27 @@ def conv_tbc(input: Tensor, weight: Tensor, bias: Tensor, pad: int = 0) -> Tenso
         )
     result = conv1d(input.permute(1, 2, 0), weight.permute(2, 1, 0), bias, padding=pad)
     return result.permute(2, 0, 1).contiguous()
+
+
+@op()
+def _convolution_gradient(
+    wanted: str,
+    other: Tensor,
+    shape: Ints,
+    grad: Tensor,
+    stride: Ints,
+    padding: Ints,
+    dilation: Ints,
+    groups: int,
+) -> Tensor:
+    """The gradient of the "input" or the "weight", which has that shape, given the other."""
+    input, weight = (shape, other.shape) if wanted == "input" else (other.shape, shape)
+    size, settings = _plan(input, weight, None, stride, padding, dilation, groups, None)
+    if grad.shape != (expected := (input[0], weight[0], *size)):
+        raise RuntimeError(f"expected grad_output of shape {expected}, got {tuple(grad.shape)}")
+    require_floating(grad)
+    require_same_dtype(other, grad)
+    last = lies_channels_last(other.shape, other.stride())
+    if wanted == "input":
+        return _conv_transpose(grad, other, None, shape[2:], last, *settings)
+    return _conv_weight_grad(other, grad, shape[2:], last, *settings)

@@ -1,6 +1,6 @@
 """Neural networks: modules, parameters, initializers, and the functions behind the layers."""
 
-from tensorplay.nn import functional, init, modules, parameter, utils
+from tensorplay.nn import functional, grad, init, modules, parameter, utils
 from tensorplay.nn._loss_options import LinearCrossEntropyOptions
 from tensorplay.nn.modules import *  # noqa: F403
 from tensorplay.nn.parameter import Buffer, Parameter, UninitializedBuffer, UninitializedParameter
@@ -12,6 +12,7 @@ __all__ = [
     "UninitializedBuffer",
     "UninitializedParameter",
     "functional",
+    "grad",
     "init",
     "parameter",
     "utils",

@@ -81,7 +81,7 @@ def tree(lib):
         "p.tree_leaves(t), list(p.tree_iter(t, lambda x: isinstance(x, list)))",
         "p.tree_unflatten(range(11), p.tree_structure(t))",
         "[(s.num_leaves, s.num_nodes, s.context) for s in p.tree_structure(t).children()]",
-        "p.tree_structure(t) == p.tree_structure(t), p.tree_structure([1]) == p.tree_structure((1,))",
+        "[p.tree_structure([1]) == p.tree_structure(other) for other in ([2], (1,), [[1]])]",
         "p.tree_map(lambda a, b: (a, b), {'x': 1, 'y': [2]}, {'y': [[3]], 'x': 4})",
         "p.tree_map(max, [1], (1,))",
         "p.tree_map(max, [1], [1, 2])",

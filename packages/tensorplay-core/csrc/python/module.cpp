@@ -1,4 +1,6 @@
 // The extension module, tensorplay._C.
+#include <algorithm>
+
 #include "autograd/backward.h"
 #include "autograd/node.h"
 #include "cpu/allocator.h"
@@ -89,6 +91,17 @@ Ref<> memory_overlap(Argv args) {
   return to_python(i64(overlap_of(expect<Tensor>(args[0]), expect<Tensor>(args[1]))));
 }
 
+// The places of some ints, greatest first, with ties as std::sort leaves them. PyTorch packs
+// sequences in this order, which decides the dropout mask that each one draws.
+Ref<> unstable_descending_order(Argv args) {
+  const Ref<> values = own(PySequence_Tuple(args[0]));
+  std::vector<std::pair<i64, i64>> items;
+  for (PyObject* value : items_of(values.get()))
+    items.emplace_back(to_integer(value), items.size());
+  std::sort(items.begin(), items.end(), [](auto a, auto b) { return a.first > b.first; });
+  return make_tuple(items.size(), [&](size_t i) { return to_python(items[i].second); });
+}
+
 // (qualified name, fields)
 Ref<> named_tuple(Argv args) {
   const Ref<> fields = own(PySequence_Tuple(args[1]));
@@ -157,6 +170,7 @@ Ref<> create_module() {
                                     TP_FUNCTION(row_major_strides, 1),
                                     TP_FUNCTION(can_view, 2),
                                     TP_FUNCTION(memory_overlap, 2),
+                                    TP_FUNCTION(unstable_descending_order, 1),
                                     TP_FUNCTION(named_tuple, 2),
                                     TP_FUNCTION(cpu_kernels, 0),
                                     TP_FUNCTION(active_isa, 0),

@@ -22,40 +22,31 @@ def _class_name(dtype_name: str) -> str:
     return f"{_OLD_WORDS.get(dtype_name, dtype_name.capitalize())}Tensor"
 
 
-def _place(tensor: Tensor, device_type: str) -> Any:
-    return tensor.device if tensor.device.type == device_type else device_type
-
-
-class TensorType(builtins.type):
-    """The class of ``LongTensor`` and its kin, which make and recognise plain tensors."""
+class _TensorType(builtins.type):
+    """The class of ``LongTensor`` and its kin, which make and recognise CPU tensors."""
 
     dtype: _dtypes.dtype
-    _device_type: str
+    layout, is_cuda, is_sparse = _layouts.strided, False, False
 
     def __call__(cls, *args: Any, **keywords: Any) -> Tensor:
-        return tp.empty(0, dtype=cls.dtype, device=cls._device_type).new(*args, **keywords)
+        return tp.empty(0, dtype=cls.dtype, device="cpu").new(*args, **keywords)
 
     def __instancecheck__(cls, value: Any) -> bool:
         return (
             isinstance(value, Tensor)
-            and (value.dtype, value.device.type) == (cls.dtype, cls._device_type)
+            and (value.dtype, value.device.type) == (cls.dtype, "cpu")
             and value.layout is _layouts.strided
         )
 
 
-def tensor_types(device_type: str) -> dict[str, TensorType]:
-    """``LongTensor`` and its kin for one type of device, by name."""
-    module = "tensorplay" if device_type == "cpu" else f"tensorplay.{device_type}"
-    shared = {"__module__": module, "_device_type": device_type, "layout": _layouts.strided}
-    shared |= {"is_cuda": device_type == "cuda", "is_sparse": False}
-    kinds = ["bool", "uint8", "int8", "int16", "int32", "int64"]
-    kinds += ["float16", "bfloat16", "float32", "float64"]
-    dtypes = {_class_name(kind): _dtypes.BY_NAME[kind] for kind in kinds}
-    return {name: TensorType(name, (), {**shared, "dtype": dtypes[name]}) for name in dtypes}
+def _export_classes(*dtype_names: str) -> None:
+    for name in dtype_names:
+        members = {"__module__": "tensorplay", "dtype": _dtypes.BY_NAME[name]}
+        export("", _class_name(name), _TensorType(_class_name(name), (), members))
 
 
-for _name, _class in tensor_types("cpu").items():
-    export("", _name, _class)
+_export_classes("bool", "uint8", "int8", "int16", "int32", "int64")
+_export_classes("float16", "bfloat16", "float32", "float64")
 
 
 @tensor_method
@@ -64,8 +55,8 @@ def type(self: Tensor, dtype: Any = None, non_blocking: bool = False) -> Any:
     if dtype is None:
         place = "" if self.is_cpu else f"{self.device.type}."
         return f"{_state.shown_package}.{place}{_class_name(self.dtype._name)}"
-    if isinstance(dtype, TensorType):
-        return self.to(_place(self, dtype._device_type), dtype.dtype, non_blocking)
+    if isinstance(dtype, _TensorType):
+        return self.to("cpu", dtype.dtype, non_blocking)
     if not isinstance(dtype, str):
         return self.to(dtype=dtype, non_blocking=non_blocking)
     package, _, rest = dtype.partition(".")
@@ -73,7 +64,8 @@ def type(self: Tensor, dtype: Any = None, non_blocking: bool = False) -> Any:
     found = [each for each in _dtypes.BY_NAME.values() if _class_name(each._name) == name]
     if package not in ("tensorplay", "torch") or not found:
         raise ValueError(f"type(): invalid type {dtype!r}; expected one like {type(self)!r}")
-    return self.to(_place(self, place or "cpu"), found[0], non_blocking)
+    device = self.device if place == self.device.type else place or "cpu"
+    return self.to(device, found[0], non_blocking)
 
 
 @tensor_method

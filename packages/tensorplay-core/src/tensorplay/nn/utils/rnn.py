@@ -131,7 +131,8 @@ def pack_padded_sequence(
         raise RuntimeError(f"expected {batch} lengths, one per sequence, but got shape {found}")
     order = None
     if not enforce_sorted:
-        lengths, order = lengths.sort(descending=True, stable=True)
+        order = lengths.new_tensor(tp._C.unstable_descending_order(lengths.tolist()))
+        lengths = lengths[order]
     listed = lengths.tolist()
     if min(listed) < 1 or max(listed) > steps:
         wrong = min(listed) if min(listed) < 1 else max(listed)

@@ -79,9 +79,6 @@ def _householder_product(input: Tensor, tau: Tensor) -> Tensor:
 
 @host_kernel(_householder_product)
 def _orgqr(out: Tensor, input: Tensor, tau: Tensor) -> None:
-    _check_reflectors(vectors, tau)
-    if vectors.shape[:-1] != out.shape[:-1] or vectors.dtype is not out.dtype:
-        raise RuntimeError(f"reflectors of shape {tuple(vectors.shape)} do not suit the matrices")
     if out.numel():
         (m, n), k = out.shape[-2:], tau.size(-1)
         rest = tau.contiguous(), Work(out.dtype), scratch(out, 1, tp.int32)
@@ -108,6 +105,9 @@ def _apply_reflectors(vectors: Tensor, tau: Tensor, other: Tensor, adjoint: bool
 
 @host_kernel(_apply_reflectors)
 def _ormqr(out: Tensor, vectors: Tensor, tau: Tensor, other: Tensor, adjoint: bool) -> None:
+    _check_reflectors(vectors, tau)
+    if vectors.shape[:-1] != out.shape[:-1] or vectors.dtype is not out.dtype:
+        raise RuntimeError(f"reflectors of shape {tuple(vectors.shape)} do not suit the matrices")
     if out.numel():
         (m, n), k = out.shape[-2:], tau.size(-1)
         form = "TC"[out.is_complex()] if adjoint else "N"

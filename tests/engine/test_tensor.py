@@ -103,6 +103,7 @@ def test_arrays_that_cannot_be_shared_are_copied_or_refused():
         lambda fw: fw.tensor([[], []]),
         lambda fw: fw.tensor(2**63 + 5, dtype=fw.uint64).item(),
         lambda fw: fw.Tensor([1, 2]),
+        lambda fw: fw.ones(2, 1, 3, 3).to(memory_format=fw.channels_last).stride(),
         lambda fw: fw.Tensor(2, 3).shape,
         lambda fw: fw.ones(2) * np.float64(2) + np.ones(2, "f4"),
         lambda fw: np.float32(2) * fw.ones(2),

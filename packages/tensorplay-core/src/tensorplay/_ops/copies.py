@@ -147,6 +147,16 @@ _to_arguments.__qualname__ = "to"
 vars(_C)["_parse_to"] = lambda *args, **kwargs: parse_to(*args, **kwargs)[:4]
 
 
+def _is_in_format(input: Tensor, order: MemoryFormat) -> bool:
+    # With one channel a tensor is contiguous in both formats, and only its strides tell them apart.
+    ambiguous = order in _layouts.CHANNELS_LAST_RANK and input._is_contiguous
+    return (
+        input.stride() == strides_for(input.shape, order)
+        if ambiguous
+        else is_contiguous(input, order)
+    )
+
+
 def _converted(
     input: Tensor,
     device: Device | None,
@@ -158,7 +168,7 @@ def _converted(
     if (
         suits
         and not copy
-        and (order is None or order is _layouts.preserve_format or is_contiguous(input, order))
+        and (order is None or order is _layouts.preserve_format or _is_in_format(input, order))
     ):
         return input
     return _convert(input, order and strides_for(input.shape, order), dtype, device)

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import Any
 
 from tensorplay import _C, _layouts
 from tensorplay._C import Tensor

@@ -17,7 +17,15 @@ from tensorplay._registry import op
 from tensorplay._storage import as_bytes
 from tensorplay._types import HostTensor
 
-__all__ = ["fork_rng", "get_rng_state", "initial_seed", "manual_seed", "seed", "set_rng_state"]
+__all__ = [
+    "fork_rng",
+    "get_rng_state",
+    "initial_seed",
+    "manual_seed",
+    "seed",
+    "set_rng_state",
+    "thread_safe_generator",
+]
 
 _STATE_BYTES, _WORDS = 5056, 624  # csrc/cpu/generator.h has the layout
 _UNSEEDED = 67280421310721  # what a new generator starts from in PyTorch
@@ -168,3 +176,11 @@ def fork_rng(
         yield
     finally:
         set_rng_state(state)
+
+
+def thread_safe_generator() -> Generator | None:
+    """The ``generator`` for a dataset's random ops: None, as each loader worker is a process.
+
+    A process has its own default generator, which the loader seeds.
+    """
+    return None

@@ -4,13 +4,11 @@ from __future__ import annotations
 
 import warnings
 
-_REDUCTIONS = ("none", "mean", "sum")
+from tensorplay._ops._loss_reduction import REDUCTIONS, _checked
 
 
 def get_enum(reduction: str) -> int:
-    if reduction not in _REDUCTIONS:
-        raise ValueError(f"{reduction} is not a valid value for reduction; use {_REDUCTIONS}")
-    return _REDUCTIONS.index(reduction)
+    return REDUCTIONS.index(_checked(reduction))
 
 
 def legacy_get_string(

@@ -127,7 +127,7 @@ class LocalResponseNorm(_AcrossChannels):
 
 
 class CrossMapLRN2d(_AcrossChannels):
-    """`LocalResponseNorm` for a batch of images; an even window leans to the later channels."""
+    """`LocalResponseNorm` for a batch of images."""
 
     def __init__(self, size: int, alpha: float = 1e-4, beta: float = 0.75, k: float = 1) -> None:
         super().__init__(size, alpha, beta, k)

@@ -22,7 +22,7 @@ def _complex_output(real: Tensor, imag: Tensor) -> tuple[Ints, DType]:
     return _C.broadcast(real.shape, imag.shape), real.dtype.to_complex()
 
 
-@op(shaped(_complex_output))
+@op(shaped(_complex_output), strict_out=True)
 def complex(real: Tensor, imag: Tensor) -> Tensor:
     """The complex numbers with these real and imaginary parts."""
     shape, _ = _complex_output(real, imag)

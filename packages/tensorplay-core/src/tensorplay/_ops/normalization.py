@@ -154,7 +154,7 @@ def rms_norm(
     input: Tensor, normalized_shape: Ints, weight: Tensor | None = None, eps: float | None = None
 ) -> Tensor:
     """Divide by the root mean square over the last dims, then scale."""
-    _check_trailing(input, normalized_shape, weight)
+    _check_trailing(input.real, normalized_shape, None if weight is None else weight.real)
     wide = widened(input)
     power = wide.square().mean(tuple(range(-len(normalized_shape), 0)), True)
     out = wide * (power + (tp.finfo(wide.dtype).eps if eps is None else eps)).rsqrt()

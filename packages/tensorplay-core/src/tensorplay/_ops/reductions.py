@@ -215,7 +215,7 @@ def min(
     return _extreme(input, dim, keepdim, other, greatest=False)
 
 
-@op(method=True, returns=("min", "max"))
+@op(method=True, returns=("min", "max"), strict_out=True)
 def aminmax(input: Tensor, *, dim: int | None = None, keepdim: bool = False) -> Any:
     """The least and the greatest element, along a dim or of all."""
     return amin(input, dim, keepdim), amax(input, dim, keepdim)

@@ -40,3 +40,4 @@ case(
     tolerance=4,
 )
 case("rms_norm", call(T(3, 37), (37,), T(37), 1e-5), tolerance=2)
+case("rms_norm", call(T(3, 5), (5,), T(5), 0.5), dtypes=("complex64",))

@@ -3,6 +3,7 @@
 import gc
 import os
 import pickle
+import sys
 import weakref
 
 import numpy as np
@@ -82,7 +83,7 @@ def test_what_cannot_be_exported():
 @pytest.mark.filterwarnings("ignore:TypedStorage is deprecated")
 def test_storages_match_pytorch():
     def program(fw):
-        tensor = fw.arange(4, dtype=fw.int16)
+        tensor, big = fw.arange(4, dtype=fw.int16), fw.empty(1000)
         untyped, typed = tensor[1:].untyped_storage(), tensor.storage()
         typed[1], untyped[0] = 9, 5
         copy = untyped.clone().resize_(2)
@@ -93,6 +94,7 @@ def test_storages_match_pytorch():
             untyped[2],
             copy.tolist(),
             fw.is_storage(typed),
+            [sys.getsizeof(each) // 1000 for each in (big.untyped_storage(), big.storage())],
         )
 
     assert program(tp) == program(torch)

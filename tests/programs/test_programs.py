@@ -10,7 +10,10 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+import torch
 from launching import PYTHON, TENSORPLAY_RUN, finish, output_of
+
+import tensorplay as tp
 
 FOLDER = Path(__file__).parent
 # How far a loss may be from PyTorch's. bfloat16 has three digits.
@@ -70,3 +73,14 @@ def test_a_library_gives_its_results_under_pytorch(name):
             assert got == want
         else:
             np.testing.assert_allclose(got, want, rtol=1e-4, atol=1e-5, equal_nan=False)
+
+
+@pytest.mark.parametrize("count", [16, 17, 64, 500])
+def test_equal_lengths_are_packed_in_pytorchs_order(count):
+    """The order decides which dropout mask each sequence draws, and so the tagger's curve."""
+    lengths = [index * index % 7 + 1 for index in range(count)]
+    ours, theirs = (
+        lib.nn.utils.rnn.pack_padded_sequence(lib.zeros(8, count), lengths, enforce_sorted=False)
+        for lib in (tp, torch)
+    )
+    assert ours.sorted_indices.tolist() == theirs.sorted_indices.tolist()

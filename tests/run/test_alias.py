@@ -59,6 +59,8 @@ def test_what_libraries_probe(run):
     source = """
         import importlib.metadata, importlib.util, sys
         version = importlib.metadata.version("torch")
+        metadata = importlib.metadata.distribution("torch")
+        print("torch" in metadata.read_text("top_level.txt").split())
         print(importlib.util.find_spec("torch") is not None, "tensorplay" in sys.modules)
         import torch
         from torch.torch_version import TorchVersion
@@ -109,6 +111,8 @@ def test_children_inherit_the_alias(run):
 def test_one_call_does_the_same(run):
     call = "import tensorplay; tensorplay.alias_torch(); tensorplay.alias_torch()"
     assert run(CHILDREN.format(call), PYTHON) == ["tensorplay.nn"] * 5
+    source = f"{call}; import importlib.metadata as m; print(m.version('torch'))"
+    assert run(source, PYTHON) == ["2.13.0+tensorplay"]
 
 
 def test_the_call_is_refused_after_pytorch_is_imported():
@@ -122,7 +126,8 @@ def test_a_users_sitecustomize_runs_and_nothing_is_imported_early(run, tmp_path)
     (tmp_path / "site/sitecustomize.py").write_text("import sys; sys.customized = True; MINE = 1")
     source = """
         import sys
-        print(sys.customized, sys.modules["sitecustomize"].MINE, sorted(sys.modules))
+        loaded = set(sys.modules) - {"_tensorplay_torch_finder"}
+        print(sys.customized, sys.modules["sitecustomize"].MINE, sorted(loaded))
     """
     path = str(tmp_path / "site")
     assert run(source, PYTHONPATH=path) == run(source, PYTHON, PYTHONPATH=path)

@@ -26,6 +26,9 @@ class _StorageMethods:
 
     __len__ = size
 
+    def __sizeof__(self: Any) -> int:
+        return object.__sizeof__(self) + self.nbytes()
+
     def element_size(self) -> int:
         return 1
 

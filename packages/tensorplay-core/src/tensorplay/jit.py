@@ -95,7 +95,7 @@ def isinstance(obj: Any, target_type: Any) -> bool:
     if not parts:
         return True
     if kind is dict:
-        return all(isinstance(item, tuple[parts]) for item in obj.items())  # type: ignore[valid-type]
+        return all(all(map(isinstance, item, parts)) for item in obj.items())
     if kind is tuple and parts[-1] is not ...:
         return len(obj) == len(parts) and all(map(isinstance, obj, parts))
     return all(isinstance(item, parts[0]) for item in obj)

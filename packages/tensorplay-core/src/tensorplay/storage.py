@@ -44,6 +44,9 @@ class TypedStorage:
 
     __len__ = size
 
+    def __sizeof__(self) -> int:
+        return object.__sizeof__(self) + self._untyped_storage.nbytes()
+
     def element_size(self) -> int:
         return self.dtype.itemsize
 

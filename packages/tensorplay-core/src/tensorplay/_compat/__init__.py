@@ -21,6 +21,7 @@ def alias_torch() -> None:
     It cannot be undone, and it must come before PyTorch itself is imported.
     """
     from tensorplay._compat import finder, torch_version
+    from tensorplay._compat.startup import _tensorplay_torch_finder
 
     loaded = sys.modules.get("torch")
     if loaded is tensorplay:
@@ -31,8 +32,7 @@ def alias_torch() -> None:
             "and call this before anything imports torch"
         )
     pass_to_children()
-    if STARTUP not in sys.path:
-        sys.path.insert(0, STARTUP)
+    _tensorplay_torch_finder.install()
     _state.shown_package = "torch"
     vars(tensorplay).update(__version__=torch_version.__version__, torch_version=torch_version)
     sys.modules["tensorplay.torch_version"] = torch_version

@@ -31,5 +31,5 @@ class TorchVersion(str):
     __hash__ = str.__hash__
 
 
-# startup/torch.dist-info/METADATA states it too.
+# startup/torch-metadata/METADATA states it too.
 __version__ = TorchVersion("2.13.0+tensorplay")

@@ -1,0 +1,33 @@
+"""Puts this folder's ``torch``, and its metadata, ahead of any others on ``sys.path``.
+
+Every Python process under ``tensorplay run`` loads this as it starts, so it imports nothing more.
+"""
+
+import os
+import sys
+
+_FOLDER = os.path.dirname(__file__)
+
+
+class TensorPlayTorchFinder:
+    def find_spec(self, name: str, path: object = None, target: object = None) -> object:
+        if name != "torch":
+            return None
+        from importlib.machinery import PathFinder
+
+        return PathFinder.find_spec(name, [_FOLDER])
+
+    def find_distributions(self, context: object = None) -> list[object]:
+        """A folder named ``.dist-info`` would need no code, but cannot be shipped in a wheel."""
+        name, path = getattr(context, "name", None), getattr(context, "path", sys.path)
+        if (name or "torch").lower() != "torch" or path != sys.path:
+            return []
+        from importlib.metadata import Distribution
+
+        return [Distribution.at(os.path.join(_FOLDER, "torch-metadata"))]
+
+
+def install() -> None:
+    # By name, because this file is loaded both from `sys.path` and as a part of the package.
+    if not any(type(finder).__name__ == TensorPlayTorchFinder.__name__ for finder in sys.meta_path):
+        sys.meta_path.insert(0, TensorPlayTorchFinder())  # type: ignore[arg-type]

@@ -25,7 +25,10 @@ _GRAD, _GRADS, _NEEDS, _ARGUMENT, _SHAPE, _STRIDES, _DTYPE, _OUT, _OUTS = range(
 _IN_PLACE, _OPERATOR, _REFLECTED = 1, 2, 4
 
 # Asking for one output by name leaves the user free to overwrite the others.
-_LATER_OUTPUTS = {"second_out": 1, "third_out": 2}
+_LATER_OUTPUTS = {
+    f"{ordinal}_out": index
+    for index, ordinal in enumerate(("second", "third", "fourth", "fifth", "sixth"), 1)
+}
 _HAS_REST = 4  # in a code object's flags
 
 ops: list[Op[Any]] = []
@@ -266,8 +269,8 @@ class _OpMethods:
         """Give each named input its gradient formula, or None if no gradient flows to it.
 
         A formula's parameter names say what is saved for it: any parameter of the op, or only its
-        ``_shape``, ``_strides`` or ``_dtype``; ``out`` (the first output), ``second_out``,
-        ``third_out`` or ``outs``; ``grad`` (the first output's) or ``grads`` (None where there is
+        ``_shape``, ``_strides`` or ``_dtype``; ``out`` (the first output), ``second_out`` to
+        ``sixth_out``, or ``outs``; ``grad`` (the first output's) or ``grads`` (None where there is
         none). An op's own parameter named ``grad`` is asked for as ``grad_``. The engine sums over
         broadcast dimensions, and casts.
         """

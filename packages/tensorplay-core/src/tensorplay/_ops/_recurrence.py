@@ -192,7 +192,9 @@ def _recurrence_backward(
 @_recurrence.joint_vjp("input", "hidden", "cell", "w_ih", "w_hh", "b_ih", "b_hh")
 def _(
     grads: Any,
-    outs: Any,
+    fourth_out: Tensor,
+    fifth_out: Any,
+    sixth_out: Tensor,
     needs: Any,
     input: Tensor,
     hidden: Tensor,
@@ -206,4 +208,5 @@ def _(
     reverse: bool,
 ) -> Any:
     arguments = input, hidden, cell, w_ih, w_hh, b_ih, b_hh, mode, sizes, reverse
-    return _recurrence_backward(*arguments, *grads[:3], *outs[3:], tuple(map(int, needs)))
+    saved = fourth_out, fifth_out, sixth_out
+    return _recurrence_backward(*arguments, *grads[:3], *saved, tuple(map(int, needs)))

@@ -15,6 +15,21 @@ from tensorplay._ops.dropout import dropout
 from tensorplay._registry import op
 from tensorplay._types import Ints
 
+#: PyTorch's fused backends, which all stand for our one fused kernel. "MATH" is the plain ops.
+FUSED_BACKENDS = ("FLASH_ATTENTION", "EFFICIENT_ATTENTION", "CUDNN_ATTENTION")
+#: The backends that may run, the preferred first. ``nn.attention.sdpa_kernel`` changes it.
+enabled_backends = [*FUSED_BACKENDS, "MATH"]
+
+
+def _runs_fused(can_fuse: bool) -> bool:
+    for backend in enabled_backends:
+        if backend == "MATH" or (can_fuse and backend in FUSED_BACKENDS):
+            return backend != "MATH"
+    raise RuntimeError(
+        f"none of the enabled backends, {enabled_backends}, can run this call; only MATH takes "
+        "dropout, a mask that requires grad, and batches that are empty or broadcast"
+    )
+
 
 def _per_head(shared: Tensor, heads: int) -> Tensor:
     """Keys or values that groups of heads share, repeated for each head."""
@@ -149,7 +164,7 @@ def scaled_dot_product_attention(
         and len(q) == len(k)
         and (enable_gqa or q[:-2] == k[:-2])
     )
-    if (
+    if _runs_fused(
         not dropout_p
         and same_batch
         and (attn_mask is None or fits)

@@ -6,22 +6,25 @@ from collections.abc import Sequence
 from typing import Any
 
 import tensorplay as tp
+from tensorplay import _C
 from tensorplay._C import Tensor
 from tensorplay._dtypes import arithmetic_dtype
 from tensorplay._ops._common import require_same_dtype, widened
 from tensorplay._ops._recurrence import GATES, _recurrence, advance, unroll
 from tensorplay._ops.dropout import dropout as drop
 from tensorplay._ops.products import linear
-from tensorplay._registry import export, op
+from tensorplay._registry import op, top_level
 from tensorplay._state import AUTOCAST, switched
 from tensorplay._types import DType, Ints, Tensors
 
 
 def _autocast_dtype(input: Tensor) -> DType | None:
+    """The dtype that autocast would lower this input to, if it would."""
+    if not _C.get_switches() & AUTOCAST or input.dtype is tp.float64:
+        return None
     kind = input.device.type
-    if input.dtype is not tp.float64 and tp.is_autocast_enabled(kind):
-        return tp.get_autocast_dtype(kind)
-    return None
+    enabled = tp.amp.is_autocast_available(kind) and tp.is_autocast_enabled(kind)
+    return tp.get_autocast_dtype(kind) if enabled and input.is_floating_point() else None
 
 
 def _check_step(
@@ -248,6 +251,7 @@ def run_layers(mode: str, *args: Any, **kwargs: Any) -> tuple[Tensor, ...]:
     return (_packed_layers if packed else _padded_layers)(mode, *args, **kwargs)
 
 
+@top_level
 def lstm(*args: Any, **kwargs: Any) -> tuple[Tensor, ...]:
     """A stack of LSTM layers: the output, and the last hidden and cell states.
 
@@ -258,20 +262,19 @@ def lstm(*args: Any, **kwargs: Any) -> tuple[Tensor, ...]:
     return run_layers("LSTM", *args, **kwargs)
 
 
+@top_level
 def gru(*args: Any, **kwargs: Any) -> tuple[Tensor, ...]:
     """A stack of GRU layers: the output and the last state. The arguments are as for ``lstm``."""
     return run_layers("GRU", *args, **kwargs)
 
 
+@top_level
 def rnn_tanh(*args: Any, **kwargs: Any) -> tuple[Tensor, ...]:
     """A stack of plain recurrent layers with ``tanh``. The arguments are as for ``lstm``."""
     return run_layers("RNN_TANH", *args, **kwargs)
 
 
+@top_level
 def rnn_relu(*args: Any, **kwargs: Any) -> tuple[Tensor, ...]:
     """A stack of plain recurrent layers with ``relu``. The arguments are as for ``lstm``."""
     return run_layers("RNN_RELU", *args, **kwargs)
-
-
-for _function in (lstm, gru, rnn_tanh, rnn_relu):
-    export("", _function.__name__, _function)

@@ -10,7 +10,7 @@ from typing import Any
 import tensorplay as tp
 from tensorplay import Tensor
 from tensorplay._ops._recurrence import GATES
-from tensorplay._ops.recurrent import run_layers
+from tensorplay._ops.recurrent import _autocast_dtype, run_layers
 from tensorplay.nn import init
 from tensorplay.nn.modules._settings import changed_settings
 from tensorplay.nn.modules.module import Module
@@ -123,7 +123,7 @@ class RNNBase(Module):
 
     def check_input(self, input: Tensor, batch_sizes: Tensor | None) -> None:
         dtype = getattr(self, self._flat_weights_names[0]).dtype
-        if input.dtype is not dtype and not tp.is_autocast_enabled(input.device.type):
+        if input.dtype is not dtype and _autocast_dtype(input) is None:
             raise ValueError(f"the input is {input.dtype}, but the weights are {dtype}")
         ndim = 3 if batch_sizes is None else 2
         if input.ndim != ndim or input.size(-1) != self.input_size:

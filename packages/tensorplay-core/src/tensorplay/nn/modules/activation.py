@@ -184,6 +184,8 @@ class Softmax2d(Module):
 class GLU(_AlongDim):
     """The first half of `dim`, times the sigmoid of the second half."""
 
+    dim: int
+
     def __init__(self, dim: int = -1) -> None:
         super().__init__(dim)
 

@@ -126,7 +126,9 @@ def test_varlen_reads_a_paged_or_partly_used_cache():
     expected = varlen_attn(q, flat, flat, starts, bounds([3, 2]), 2, 3)
     paged = varlen_attn(q, pages, pages, starts, None, 2, 3, seqused_k=used, block_table=table)
     slots, out = pages[[2, 0, 3, 1]].flatten(0, 1), tp.empty(3, 2, 4)
-    assert varlen_attn_out(out, q, slots, slots, starts, bounds([4, 4]), 2, 4, seqused_k=used) is out
+    assert (
+        varlen_attn_out(out, q, slots, slots, starts, bounds([4, 4]), 2, 4, seqused_k=used) is out
+    )
     assert_same([paged, out], [expected, expected])
 
 

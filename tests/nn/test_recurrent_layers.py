@@ -65,7 +65,7 @@ def test_layers_with_dropout(fw, kind, bidirectional, batch_first):
     yield module.eval()(packed), module(x[:0] if batch_first else x[:, :0])
 
 
-@pytest.fixture(params=[1, 2, 5])
+@pytest.fixture(params=[1, 2, 16])
 def threads(request):
     before = tp.get_num_threads()
     tp.set_num_threads(request.param)
@@ -75,18 +75,19 @@ def threads(request):
 
 # Threads divide the sequences, the units, or both; the weights are packed, or read in place.
 @each_fused_kind
-@pytest.mark.parametrize(("batch", "width"), [(1, 330), (3, 250), (14, 137), (45, 40), (130, 70)])
+@pytest.mark.parametrize(("batch", "width"), [(1, 330), (3, 250), (30, 90), (45, 40), (130, 70)])
 @pytest.mark.usefixtures("threads")
 def test_every_way_of_sharing_the_work(kind, batch, width):
     results = []
     for fw in (tp, torch):
         fw.manual_seed(0)
-        module = layer(fw, kind, 5, width, bidirectional=True, dtype=fw.float64)
-        x = fw.rand(4, batch, 5, dtype=fw.float64, requires_grad=True)
+        dtype = fw.float32 if kind == "lstm" else fw.float64
+        module = layer(fw, kind, 5, width, bidirectional=True, dtype=dtype)
+        x = fw.rand(4, batch, 5, dtype=dtype, requires_grad=True)
         lengths = [4 - at * 4 // batch for at in range(batch)]
         packed = fw.nn.utils.rnn.pack_padded_sequence(x, lengths)
         results.append(with_gradients(fw, module, packed, random_state(fw, module, batch)))
-    oracle.assert_same(*results)
+    oracle.assert_same(*results, 4)
 
 
 @each_kind

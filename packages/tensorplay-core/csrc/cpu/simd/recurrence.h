@@ -125,7 +125,7 @@ struct Pass {
     // Threads that own whole sequences never wait, but each of them reads all the weights.
     const bool weights_are_cheap =
         apart == 1 || batch / apart >= 64 || weights * element_size <= i64(core_cache_bytes());
-    if (in_step == 1 || (apart >= in_step && weights_are_cheap)) {
+    if (in_step == 1 || (2 * apart > in_step && weights_are_cheap)) {
       return parallel_tasks(apart, [&](i64 part) {
         const Share share{layer.cut(part, apart), layer.cut(part + 1, apart), 0, width};
         layer.walk(from_last,

@@ -26,7 +26,7 @@ struct Backward : Pass {
         states(2 * layer.batch * layer.width * sizeof(T)),
         sides((layer.mode == Mode::Gru ? 6 : layer.gates) * layer.rows * layer.width * sizeof(T)) {
     const i64 count = layer.batch * layer.width;
-    if (layer.mode == Mode::Lstm) call[14].tensor();
+    if (layer.mode == Mode::Lstm && !cells.data()) fail(ErrorKind::Runtime, "expected saved_cells");
     grad_hidden = states.as<T>(), grad_cell = grad_hidden + count;
     copy_or_clear(grad_hidden, Array<T>("grad_hidden", call[11], count).data(), count);
     copy_or_clear(grad_cell, Array<T>("grad_cell", call[12], count).data(), count);

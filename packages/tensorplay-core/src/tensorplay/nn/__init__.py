@@ -3,12 +3,13 @@
 import typing as _typing
 
 from tensorplay._lazy import submodules_of as _submodules_of
-from tensorplay.nn import attention, functional, grad, init, modules, parameter, utils
+from tensorplay.nn import functional, grad, init, modules, parameter, utils
 from tensorplay.nn._factory import factory_kwargs
 from tensorplay.nn.modules import *  # noqa: F403
 from tensorplay.nn.parameter import Buffer, Parameter, UninitializedBuffer, UninitializedParameter
 
 if _typing.TYPE_CHECKING:
+    from tensorplay.nn import attention as attention
     from tensorplay.nn._loss_options import LinearCrossEntropyOptions
 
 __all__ = [

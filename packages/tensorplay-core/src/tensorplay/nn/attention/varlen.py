@@ -115,7 +115,9 @@ def varlen_attn(
     queries = query.split(_lengths("cu_seq_q", cu_seq_q, query.size(0)))
     keys, values = (_key_sequences(each, cu_seq_k, used, block_table) for each in (key, value))
     if len(queries) != len(keys):
-        raise RuntimeError(f"there are {len(queries)} sequences of queries, but {len(keys)} of keys")
+        raise RuntimeError(
+            f"there are {len(queries)} sequences of queries, but {len(keys)} of keys"
+        )
     for name, limit, sequences in (("max_q", max_q, queries), ("max_k", max_k, keys)):
         if (longest := max(map(len, sequences))) > limit:
             raise RuntimeError(f"{name} is {limit}, but a sequence has {longest} tokens")

@@ -162,9 +162,7 @@ def pad_packed_sequence(
     sizes = step_sizes(batch_sizes, data.size(0))
     steps, batch = len(sizes) if total_length is None else total_length, sizes[0]
     if steps < len(sizes):
-        raise ValueError(
-            f"total_length is {steps}, but the longest sequence has {len(sizes)} steps"
-        )
+        raise ValueError(f"total_length is {steps}, but a sequence has {len(sizes)} steps")
     present = _below(batch_sizes, batch)
     lengths = present.sum(0)
     if inverse is not None:

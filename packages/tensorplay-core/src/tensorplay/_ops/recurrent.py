@@ -180,7 +180,7 @@ def _layers(
     train: bool,
     bidirectional: bool,
 ) -> tuple[Tensor, ...]:
-    states = _state_pair(hx) if mode == "LSTM" else (hx,)
+    states: Sequence[Tensor] = _state_pair(hx) if mode == "LSTM" else (hx,)
     directions = 2 if bidirectional else 1
     count = num_layers * directions
     dtype, cell_dtype = _result_dtypes(mode, data, states, params, packed)

@@ -21,7 +21,7 @@ class CausalVariant(enum.IntEnum):
 
 
 class CausalBias(Tensor):
-    """An `attn_mask` that lets each query see the keys up to its own place. It holds no elements."""
+    """An `attn_mask` that lets each query see the keys up to its own place. It stores nothing."""
 
     variant: CausalVariant
     seq_len_q: int

@@ -76,7 +76,7 @@ def make(framework, array):
 
 def values(tensor):
     if isinstance(tensor, paddle.Tensor):
-        dtype = numpy_dtype(str(tensor.dtype).removeprefix("paddle."))
+        dtype = numpy_dtype(tensor.dtype.name.lower())
         return tensor.numpy().view(dtype)
     if isinstance(tensor, torch.Tensor | tp.Tensor):
         module = torch if isinstance(tensor, torch.Tensor) else tp
@@ -85,7 +85,7 @@ def values(tensor):
             return np.empty(tuple(tensor.shape), dtype)
         plain = tensor.detach().clone(memory_format=module.contiguous_format)
         return plain.reshape(-1).view(module.uint8).numpy().view(dtype).reshape(tensor.shape)
-    return np.asarray(tensor)
+    return np.asarray(tensor.numpy() if isinstance(tensor, tf.Tensor) else tensor)
 
 
 def address(tensor):

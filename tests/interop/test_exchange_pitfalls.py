@@ -295,7 +295,9 @@ def test_convert_keeps_a_tree_and_its_plain_values():
 
 def test_one_dict_may_mix_frameworks():
     tensors = {name: make(name, GRID + index) for index, name in enumerate(NAMES)}
-    for index, tensor in enumerate(interop.TensorShare.from_dict(tensors).to_tensors("tf").values()):
+    for index, tensor in enumerate(
+        interop.TensorShare.from_dict(tensors).to_tensors("tf").values()
+    ):
         assert_exact(tensor, "tensorflow", GRID + index)
     with pytest.raises(TypeError, match="'numpy': it belongs to numpy, but the backend is torch"):
         interop.serialization.torch.serialize(tensors)
@@ -309,7 +311,7 @@ def test_one_dict_may_mix_frameworks():
         (lambda: torch.ones(2, device="meta"), "no values"),
         (lambda: tp.ones(2, device="meta"), "no values"),
         (lambda: torch.nn.LazyLinear(2).weight, "uninitialized"),
-        (lambda: torch.nested.nested_tensor([[1.0], [2, 3]], layout=torch.jagged), "nested"),
+        (lambda: torch.nested.nested_tensor([[1], [2, 3]], layout=torch.jagged), "nested"),
         (lambda: torch.zeros(2, dtype=torch.complex32), "complex32"),
         (lambda: paddle.eye(2).to_sparse_coo(2), "sparse"),
         (lambda: tf.constant("text"), "string"),

@@ -97,6 +97,8 @@ def test_require_backend():
     async def double(value):
         return 2 * value
 
-    with pytest.raises(ImportError, match=r"`needy` requires absent_one, absent_two; run `pip inst"):
+    with pytest.raises(
+        ImportError, match=r"`needy` requires absent_one, absent_two; run `pip inst"
+    ):
         needy()
     assert inspect.iscoroutinefunction(double) and asyncio.run(double(value=2)) == 4

@@ -108,6 +108,8 @@ def asarray(
         source = from_numpy(obj) if copy is False else _from_array(obj, share=True)
     elif isinstance(obj, Tensor):
         source = obj
+    elif isinstance(obj, _C.UntypedStorage) and not obj.nbytes():
+        source = tp.empty(0, dtype=dtype, device=obj.device)
     elif hasattr(obj, "__dlpack__") or type(obj).__name__ == "PyCapsule":
         source = tp.from_dlpack(obj)
     elif not is_numpy(obj, "generic") and _has_buffer(obj):

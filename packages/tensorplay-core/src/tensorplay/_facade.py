@@ -47,14 +47,16 @@ class Facade:
     def attribute(self, name: str) -> Any:
         """For the package's ``__getattr__``."""
         message = f"module {self._name!r} has no attribute {name!r}"
-        if name.startswith("__") or not name.isidentifier():
+        if (name.startswith("__") and name != "__all__") or not name.isidentifier():
             raise AttributeError(message)
         if (source := self._source()) is not None and hasattr(source, name):
             return getattr(source, name)
         if (module := self._submodule(name)) is not None:
             return module
-        advice = f"; it needs the {self._target.replace('_', '-')} package, which is not installed"
-        raise AttributeError(message + advice * self._is_absent)
+        raise AttributeError(f"{message}; it {self._need()}" if self._is_absent else message)
+
+    def _need(self) -> str:
+        return f"needs the {self._target.replace('_', '-')} package, which is not installed"
 
     def names(self) -> list[str]:
         """For the package's ``__dir__``."""
@@ -65,6 +67,9 @@ class Facade:
         if not name.startswith(f"{self._name}."):
             return None
         module = self._submodule(name.removeprefix(f"{self._name}."))
+        if self._is_absent and not self._stand_in:
+            # Under the target's name, or `from package import name` would swallow the advice.
+            raise ModuleNotFoundError(f"{name} {self._need()}", name=self._target)
         return module and ModuleSpec(name, self, loader_state=module)  # type: ignore[arg-type]
 
     def create_module(self, spec: ModuleSpec) -> None:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
+import tensorplay as tp
 from tensorplay import _C, _dtypes
 from tensorplay._C import Tensor, UntypedStorage
 from tensorplay._registry import extends
@@ -87,8 +88,20 @@ class _StorageMethods:
     def is_shared(self: Any) -> bool:
         return getattr(self._lender, "is_shared", None) is True or not self.nbytes()
 
-    def __getitem__(self: Any, index: int) -> int:
-        return as_bytes(self)[index].item()
+    @staticmethod
+    def from_file(filename: Any, shared: bool = False, nbytes: int = 0) -> UntypedStorage:
+        """The start of a file, mapped into memory. With ``shared``, writes reach the file."""
+        return tp.from_file(filename, shared, nbytes, dtype=_dtypes.uint8).untyped_storage()
+
+    def __getitem__(self: Any, index: int | slice) -> Any:
+        """One byte or, for a slice of a CPU storage, a storage over the same memory."""
+        if not isinstance(index, slice):
+            return as_bytes(self)[index].item()
+        if index.step not in (None, 1):
+            raise RuntimeError(f"a storage is sliced with a step of 1, not {index.step}")
+        if not len(range(self.nbytes())[index]):
+            return UntypedStorage(0, device=self.device)
+        return UntypedStorage._borrow(memoryview(self)[index])
 
     def __setitem__(self: Any, index: int | slice, value: int) -> None:
         as_bytes(self)[index] = value

@@ -24,7 +24,8 @@ class Paddle(Framework):
             raise TypeError("it is sparse or distributed; make it a dense, local tensor first")
         if 0 not in tensor.shape and not tensor._is_initialized():
             raise ValueError("it is uninitialized, and has no values")
-        return str(tensor.dtype).rpartition(".")[2], tuple(tensor.shape)
+        # Not str(dtype), which calls uint16 bfloat16.
+        return tensor.dtype.name.lower(), tuple(tensor.shape)
 
     def export_obstacle(self, tensor: Any) -> str | None:
         return None if tensor.place.is_cpu_place() else f"it is on {tensor.place}"
@@ -47,7 +48,7 @@ class Paddle(Framework):
         if 0 in tensor.shape:
             return id(tensor)
         view = tuple(tensor.shape), tuple(tensor.strides)
-        return str(tensor.place), tensor.data_ptr(), str(tensor.dtype), view
+        return str(tensor.place), tensor.data_ptr(), tensor.dtype.name, view
 
     def substitute(self, dtype: str) -> tuple[str, str] | None:
         return ("int32", "Paddle mistakes uint16 for bfloat16") if dtype == "uint16" else None

@@ -39,13 +39,16 @@ class TensorFlow(Framework):
         return tensor.dtype.name, tuple(tensor.shape)
 
     def export_obstacle(self, tensor: Any) -> str | None:
-        device = _unwrapped(tensor).device
-        return None if "CPU" in device else f"it is on {device}"
+        tensor = _unwrapped(tensor)
+        if not tensor.shape.rank and tensor.dtype.name.startswith(("bfloat", "float8")):
+            return f"TensorFlow gives out a {tensor.dtype.name} scalar only by value"
+        return None if "CPU" in tensor.device else f"it is on {tensor.device}"
 
     def to_numpy(self, tensor: Any) -> np.ndarray:
         import tensorflow as tf
 
-        array = np.asarray(tf.convert_to_tensor(_unwrapped(tensor))).view()
+        # Called directly, because for some scalars it returns what NumPy would refuse.
+        array = np.asarray(tf.convert_to_tensor(_unwrapped(tensor)).__array__()).view()
         array.flags.writeable = False
         return array
 

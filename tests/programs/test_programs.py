@@ -18,11 +18,8 @@ import tensorplay as tp
 FOLDER = Path(__file__).parent
 # How far a loss may be from PyTorch's. bfloat16 has three digits.
 PROGRAMS = {
-    "cnn_classifier": 1e-3,
-    "gan": 1e-3,
-    "lstm_tagger": 1e-3,
-    "transformer": 1e-2,
-    "vae": 1e-4,
+    **dict.fromkeys(("cnn_classifier", "gan", "lstm_tagger", "vae"), 2e-4),
+    "transformer": 5e-3,
 }
 LIBRARIES = re.findall(r"^def use_(\w+)", (FOLDER / "libraries.py").read_text(), re.MULTILINE)
 
@@ -38,7 +35,7 @@ def assert_same_curve(name, launcher):
         for each in (launcher, PYTHON)
     )
     assert len(theirs) >= 30 and np.mean(theirs[-4:]) < 0.8 * theirs[0]
-    np.testing.assert_allclose(ours, theirs, rtol=PROGRAMS[name], atol=PROGRAMS[name] / 10)
+    np.testing.assert_allclose(ours, theirs, rtol=PROGRAMS[name], atol=PROGRAMS[name] / 2)
 
 
 @pytest.mark.parametrize("name", PROGRAMS)

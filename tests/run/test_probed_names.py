@@ -21,6 +21,7 @@ def test_tensor_classes(name):
         cls = getattr(lib, name)
         made = [cls(), cls(2, 3).zero_(), cls([[1, 0]]), cls((1, 0)), cls(np.ones(2, "uint8"))]
         made += [cls(made[2]), cls(lib.Size([2])).zero_(), lib.ones(2).type(cls), cls.dtype]
+        made.append(made[2].type(lib.Tensor))
         others = (made[2].to("meta"), made[2].to_sparse(), [1])
         matches = [isinstance(made[2], getattr(lib, other)) for other in CLASSES]
         return made, matches, [isinstance(other, cls) for other in others]

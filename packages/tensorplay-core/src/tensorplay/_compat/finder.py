@@ -28,7 +28,8 @@ def _share_submodules(alias: str) -> None:
     """
     prefix = _our_name(alias) + "."
     for name, module in sys.modules.copy().items():
-        if name.startswith(prefix):
+        # One that another thread is still loading must be waited for, by an import of its own.
+        if name.startswith(prefix) and not getattr(module.__spec__, "_initializing", False):
             sys.modules.setdefault(f"{alias}.{name.removeprefix(prefix)}", module)
 
 

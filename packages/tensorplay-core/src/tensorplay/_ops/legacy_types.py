@@ -55,6 +55,8 @@ def type(self: Tensor, dtype: Any = None, non_blocking: bool = False) -> Any:
     if dtype is None:
         place = "" if self.is_cpu else f"{self.device.type}."
         return f"{_state.shown_package}.{place}{_class_name(self.dtype._name)}"
+    if dtype is Tensor:
+        return self.to("cpu", _dtypes.get_default_dtype(), non_blocking)
     if isinstance(dtype, _TensorType):
         return self.to("cpu", dtype.dtype, non_blocking)
     if not isinstance(dtype, str):

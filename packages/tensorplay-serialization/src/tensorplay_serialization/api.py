@@ -1,0 +1,70 @@
+"""Every public name of the package."""
+
+from tensorplay_serialization._checkpoints import (
+    DEFAULT_ALIGNMENT,
+    DEFAULT_PROTOCOL,
+    MAGIC_NUMBER,
+    MEGA_EXTENSION,
+    MEGA_INDEX_SUFFIX,
+    PROTOCOL_VERSION,
+    inspect_checkpoint,
+    load,
+    save,
+)
+from tensorplay_serialization._errors import CheckpointError, ChecksumError
+from tensorplay_serialization._format import Format, LoadOptions, SaveOptions
+from tensorplay_serialization._locations import (
+    default_restore_location,
+    location_tag,
+    register_package,
+    resolve_map_location,
+)
+from tensorplay_serialization._settings import (
+    LoadEndianness,
+    get_crc32_options,
+    get_default_load_endianness,
+    get_default_mmap_options,
+    set_crc32_options,
+    set_default_load_endianness,
+    set_default_mmap_options,
+    skip_data,
+)
+from tensorplay_serialization._source import Source
+from tensorplay_serialization._storage_types import (
+    StorageType,
+    normalize_storage_type,
+    storage_to_tensor_type,
+)
+
+__all__ = [
+    "DEFAULT_ALIGNMENT",
+    "DEFAULT_PROTOCOL",
+    "MAGIC_NUMBER",
+    "MEGA_EXTENSION",
+    "MEGA_INDEX_SUFFIX",
+    "PROTOCOL_VERSION",
+    "CheckpointError",
+    "ChecksumError",
+    "Format",
+    "LoadEndianness",
+    "LoadOptions",
+    "SaveOptions",
+    "Source",
+    "StorageType",
+    "default_restore_location",
+    "get_crc32_options",
+    "get_default_load_endianness",
+    "get_default_mmap_options",
+    "inspect_checkpoint",
+    "load",
+    "location_tag",
+    "normalize_storage_type",
+    "register_package",
+    "resolve_map_location",
+    "save",
+    "set_crc32_options",
+    "set_default_load_endianness",
+    "set_default_mmap_options",
+    "skip_data",
+    "storage_to_tensor_type",
+]

@@ -42,17 +42,17 @@ def test_what_we_lack_is_never_taken_from_pytorch(run):
         sys.path.insert(0, {!r})
         import torch
         print(torch.__name__, importlib.util.find_spec("torch._inductor"))
-        for line in ("import torch._inductor.config", "from torch.nn import Abacus", "torch.save"):
+        for line in ("import torch._inductor.config", "from torch.nn import Abacus", "torch.abacus"):
             try:
                 exec(line)
             except (AttributeError, ImportError) as error:
                 print(type(error).__name__, error)
     """
-    found, module, name, save = run(source.format(torch.__path__[0].removesuffix("torch")))
+    found, module, name, attribute = run(source.format(torch.__path__[0].removesuffix("torch")))
     assert found == "tensorplay None"
     assert module.startswith("ModuleNotFoundError No module named 'torch._inductor': TensorPlay")
     assert name.startswith("ImportError cannot import name 'Abacus' from 'tensorplay.nn'")
-    assert save.startswith("AttributeError") and "tensorplay-serialization" in save
+    assert attribute.startswith("AttributeError") and "abacus" in attribute
 
 
 def test_what_libraries_probe(run):

@@ -103,6 +103,7 @@ if _typing.TYPE_CHECKING:
         multiprocessing,
         nn,
         optim,
+        serialization,
         signal,
         sparse,
         special,
@@ -112,6 +113,7 @@ if _typing.TYPE_CHECKING:
         version,
     )
     from tensorplay._stubs.tensorplay import *  # noqa: F403
+    from tensorplay_serialization.api import load, save
 
 __version__ = "0.1.0+tp"
 
@@ -127,10 +129,5 @@ plugins._manager.register_installed()
 
 if not _typing.TYPE_CHECKING:
     __getattr__ = _lazy.submodules_of(
-        __name__,
-        absent=dict.fromkeys(
-            ("save", "load", "serialization"),
-            "checkpoints belong to the package tensorplay-serialization, which is not available "
-            "yet; until then, pickle a state dict or pass its arrays to safetensors.numpy",
-        ),
+        __name__, forwarded={"save": "serialization", "load": "serialization"}
     )

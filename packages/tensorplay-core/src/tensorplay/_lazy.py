@@ -7,10 +7,19 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 
-def submodules_of(package: str, absent: Mapping[str, str] | None = None) -> Callable[[str], Any]:
-    """A module-level ``__getattr__`` for that package. ``absent`` says why names are missing."""
+def submodules_of(
+    package: str,
+    absent: Mapping[str, str] | None = None,
+    forwarded: Mapping[str, str] | None = None,
+) -> Callable[[str], Any]:
+    """A module-level ``__getattr__`` for that package.
+
+    ``absent`` says why names are missing, and ``forwarded`` which submodule supplies a name.
+    """
 
     def load(name: str) -> Any:
+        if forwarded and name in forwarded:
+            return getattr(load(forwarded[name]), name)
         if name.isidentifier() and not name.startswith("__"):
             try:
                 return importlib.import_module(f"{package}.{name}")

@@ -43,3 +43,19 @@ def tensorplay_commands() -> Mapping[str, Callable[[list[str]], int | None]]:
     first line of its docstring describes it in ``tensorplay --help``. Every ``import tensorplay``
     calls this hook, so import what a command needs inside its function.
     """
+
+
+@hookspec
+def tensorplay_checkpoint_formats() -> Iterable[Any]:
+    """Return one ``tensorplay.serialization.Format`` for each kind of file that the plugin adds.
+
+    This hook and the next wait for the first save or load, so they may import what they need.
+    """
+
+
+@hookspec
+def tensorplay_storage_packages() -> Iterable[tuple[int, Callable[..., Any], Callable[..., Any]]]:
+    """Return ``(priority, tagger, deserializer)`` triples, as ``register_package`` takes them.
+
+    A device needs none unless its storages are saved under a tag other than the device's name.
+    """

@@ -1,0 +1,7 @@
+"""Which libraries the kernels use, and the settings that programs give them."""
+
+from tensorplay.backends import cpu, cuda, cudnn, mha, mkl, mkldnn, mps, nnpack, openmp
+
+__all__ = ["cpu", "cuda", "cudnn", "mha", "mkl", "mkldnn", "mps", "nnpack", "openmp"]
+
+fp32_precision = "none"

@@ -1,0 +1,39 @@
+"""Every row of the op table under CPU autocast gives the dtypes that PyTorch gives."""
+
+import itertools
+
+import pytest
+import torch
+from oracle import dtype_name, flatten, is_tensor
+
+import tensorplay as tp
+from tensorplay.testing import op_cases
+
+pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
+
+
+def result_dtypes(case, framework, call, dtype, mixed):
+    """With ``mixed``, only the first tensor is bfloat16, as an activation among weights is."""
+    count = itertools.count()
+
+    def prepare(tensor, description):
+        return tensor.float() if mixed and not description.dtype and next(count) else tensor
+
+    args, kwargs = call.build(framework, dtype, prepare)
+    with framework.autocast("cpu"):
+        result = case(framework, *args, **kwargs)
+    return [dtype_name(each) for each in flatten(result) if is_tensor(each)]
+
+
+@pytest.mark.parametrize(
+    "case", [case for case in op_cases() if "float32" in case.dtypes], ids=lambda case: case.name
+)
+def test_result_dtypes_match_pytorch(case):
+    inputs = [("float32", False), ("bfloat16", False), ("bfloat16", True)]
+    for (dtype, mixed), (number, call) in itertools.product(inputs, enumerate(case.calls)):
+        try:
+            expected = result_dtypes(case, torch, call, dtype, mixed)
+        except (RuntimeError, TypeError, ValueError, AssertionError):
+            continue  # PyTorch refuses these dtypes, so there is nothing to agree with
+        got = result_dtypes(case, tp, call, dtype, mixed)
+        assert got == expected, f"{dtype=}, {mixed=}, sample {number}"

@@ -4,12 +4,13 @@ import itertools
 
 import pytest
 import torch
-from oracle import dtype_name, flatten, is_tensor
+from oracle import assert_same, dtype_name, flatten, is_tensor
 
 import tensorplay as tp
 from tensorplay.testing import op_cases
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
+CASES = [case for case in op_cases() if "float32" in case.dtypes]
 
 
 def result_dtypes(case, framework, call, dtype, mixed):
@@ -25,9 +26,7 @@ def result_dtypes(case, framework, call, dtype, mixed):
     return [dtype_name(each) for each in flatten(result) if is_tensor(each)]
 
 
-@pytest.mark.parametrize(
-    "case", [case for case in op_cases() if "float32" in case.dtypes], ids=lambda case: case.name
-)
+@pytest.mark.parametrize("case", CASES, ids=lambda case: case.name)
 def test_result_dtypes_match_pytorch(case):
     inputs = [("float32", False), ("bfloat16", False), ("bfloat16", True)]
     for (dtype, mixed), (number, call) in itertools.product(inputs, enumerate(case.calls)):
@@ -37,3 +36,24 @@ def test_result_dtypes_match_pytorch(case):
             continue  # PyTorch refuses these dtypes, so there is nothing to agree with
         got = result_dtypes(case, tp, call, dtype, mixed)
         assert got == expected, f"{dtype=}, {mixed=}, sample {number}"
+
+
+def is_untouched(case, framework, call):
+    """Whether autocast leaves the results for float32 inputs exactly as they are without it."""
+    results = []
+    for enabled in (False, True):
+        args, kwargs = call.build(framework, "float32")
+        with framework.autocast("cpu", enabled=enabled):
+            found = flatten(case(framework, *args, **kwargs))
+        results.append([each for each in found if is_tensor(each)])
+    try:
+        assert_same(results[1], results[0], case.tolerance)
+    except AssertionError:
+        return False
+    return True
+
+
+@pytest.mark.parametrize("case", CASES, ids=lambda case: case.name)
+def test_no_precision_is_lost_where_pytorch_keeps_it(case):
+    for number, call in enumerate(case.calls):
+        assert is_untouched(case, tp, call) or not is_untouched(case, torch, call), number

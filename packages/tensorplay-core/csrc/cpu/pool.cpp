@@ -13,6 +13,7 @@
 #include <thread>
 #include <utility>
 
+#include "cpu/float_mode.h"
 #include "cpu/machine.h"
 
 namespace tp::cpu {
@@ -54,7 +55,7 @@ class Pool {
 
   void run(int threads, i64 count, void (*function)(const void*, i64), const void* context) {
     threads_ = std::min(threads, start_workers(threads - 1) + 1);
-    function_ = function, context_ = context;
+    function_ = function, context_ = context, flushes_ = flushes_denormals();
     caller_core_.store(current_core(), std::memory_order_relaxed);
     for (int i = 0; i < threads_; ++i) {
       shares_[i].next.store(count * i / threads_, std::memory_order_relaxed);
@@ -138,6 +139,7 @@ class Pool {
       leave_core(caller_core_.load(std::memory_order_relaxed));
       while (gate / kJob == seen && (gate & kOpen)) {
         if (!gate_.compare_exchange_weak(gate, gate + 1)) continue;
+        set_flushes_denormals(flushes_);
         if (index < threads_) work(index);
         gate_.fetch_sub(1, std::memory_order_release);
         break;
@@ -148,6 +150,7 @@ class Pool {
   alignas(64) std::atomic<uint64_t> gate_{0};
   void (*function_)(const void*, i64) = nullptr;
   const void* context_ = nullptr;
+  bool flushes_ = false;
   int threads_ = 0;
   int workers_ = 0;
   std::atomic<int> caller_core_{-1};

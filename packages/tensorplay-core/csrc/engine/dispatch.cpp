@@ -211,7 +211,8 @@ Ref<> composer_of(PyObject* handler) {
 
 bool is_overridden(std::span<PyObject* const> given) {
   if (thread_state.switches & kNoOverrides) return false;
-  return thread_state.settings[kOverrideMode] ||
+  if (thread_state.settings[kOverrideMode]) return true;
+  return !(thread_state.switches & kNoSubclassOverrides) &&
          std::ranges::any_of(given, [](PyObject* object) { return has_override(object); });
 }
 

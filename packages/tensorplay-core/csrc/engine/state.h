@@ -11,12 +11,13 @@ enum Switch : unsigned {
   kInference = 2,
   kAutocast = 4,
   kNoOverrides = 8,
+  kNoSubclassOverrides = 16,  // modes still apply
 };
 
 // Objects that Python installs for the length of a `with` block; null when there is none.
 enum Setting {
   kHandler,           // the innermost thread-local handler; it names the next as `outer`
-  kOverrideMode,      // the innermost function override mode
+  kOverrideMode,      // a pair: the innermost function override mode, and the outer pair
   kDefaultDevice,     // where factories allocate
   kSavedTensorHooks,  // a (pack, unpack) pair
   kNodeObserver,      // called with each new graph node

@@ -8,6 +8,9 @@ namespace tp {
 // tensor_type.cpp
 void add_tensor_type(PyObject* module);
 
+// overridable.cpp
+void add_overridable_type(PyObject* module);
+
 // indexing.cpp
 Ref<> get_item(Tensor* self, PyObject* index);
 void set_item(Tensor* self, PyObject* index, PyObject* value);

@@ -4,6 +4,7 @@
 #include "autograd/backward.h"
 #include "autograd/node.h"
 #include "cpu/allocator.h"
+#include "cpu/float_mode.h"
 #include "cpu/pool.h"
 #include "cpu/registry.h"
 #include "engine/state.h"
@@ -141,6 +142,11 @@ Ref<> set_num_threads(Argv args) {
   return cpu::set_thread_count(count), none();
 }
 
+Ref<> flush_denormals(Argv args) {
+  cpu::set_flushes_denormals(args[0] == Py_True);
+  return to_python(cpu::kFlushBits != 0);
+}
+
 Ref<> memory_stats(Argv) {
   const cpu::MemoryStats stats = cpu::memory_stats();
   return own(Py_BuildValue("{snsnsn}", "allocated", stats.allocated, "peak", stats.peak, "cached",
@@ -151,7 +157,7 @@ Ref<> empty_cache(Argv) { return cpu::empty_cache(), none(); }
 // A tensor subclass that sets this as its __torch_function__ is never asked.
 Ref<> disabled_override(PyObject*, Argv args, Py_ssize_t count) {
   expect_arguments("_disabled_torch_function_impl", count, 2, 4);
-  SwitchScope off(kNoOverrides);
+  SwitchScope off(kNoSubclassOverrides);
   const Ref<> positional = count > 2 ? own(PySequence_Tuple(args[2])) : make_tuple({});
   return own(PyObject_Call(args[0], positional.get(),
                            count > 3 && PyDict_Check(args[3]) ? args[3] : nullptr));
@@ -177,6 +183,7 @@ Ref<> create_module() {
                                     TP_FUNCTION(available_isas, 0),
                                     TP_FUNCTION(get_num_threads, 0),
                                     TP_FUNCTION(set_num_threads, 1),
+                                    TP_FUNCTION(flush_denormals, 1),
                                     TP_FUNCTION(memory_stats, 0),
                                     TP_FUNCTION(empty_cache, 0),
                                     method<result_dtype>("result_dtype"),
@@ -194,6 +201,7 @@ Ref<> create_module() {
   add_storage_types(module.get());
   add_tensor_type(module.get());
   add_op_type(module.get());
+  add_overridable_type(module.get());
   add_node_type(module.get());
   add_surgery_functions(module.get());
   check(PyModule_AddObjectRef(module.get(), "TensorBase", as_object(Tensor::type)));

@@ -1,5 +1,6 @@
 // The Tensor class: its attributes and lifetime. Ops and other methods are added from Python.
 #include "autograd/record.h"
+#include "engine/dispatch.h"
 #include "engine/state.h"
 #include "python/bindings.h"
 
@@ -122,6 +123,8 @@ void assign_retains_grad(Tensor* self, PyObject* value, void*) {
 }
 
 Ref<> untracked_alias(Tensor& self) {
+  PyObject* const given[] = {as_object(&self)};
+  if (is_overridden(given)) return call(TP_PYTHON("overrides", _get_data), &self);
   Ref<Tensor> alias = blank_tensor();
   share_data(*alias, self);
   return alias;

@@ -8,7 +8,9 @@ from tensorplay import (
     _lazy,
     _ops,
     _registry,
+    _settings,
     _tensor,
+    _tensor_flags,
     amp,
     autograd,
     overrides,
@@ -72,6 +74,7 @@ from tensorplay._layouts import (
 )
 from tensorplay._printing import set_printoptions
 from tensorplay._size import Size
+from tensorplay._streams import Event, Stream
 from tensorplay._tensor import is_tensor
 from tensorplay.amp import GradScaler, autocast
 from tensorplay.autograd.anomaly_mode import is_anomaly_check_nan_enabled, is_anomaly_enabled

@@ -133,14 +133,22 @@ def top_level(function: Function) -> Function:
     return function
 
 
+def overridable(function: Callable[..., Any]) -> Any:
+    """The method, offered first to any subclass or mode that has a ``__torch_function__``."""
+    return functools.update_wrapper(_C.Overridable(function), function)
+
+
 def tensor_method(function: Function) -> Function:
     """Make a plain function a ``Tensor`` method, for what is not an op on its arguments."""
-    export("Tensor", function.__name__, function)
-    return function
+    made = overridable(function)
+    export("Tensor", function.__name__, made)
+    return made
 
 
 def tensor_property(function: Callable[[Tensor], Any]) -> property:
-    made = property(function)
+    getter = overridable(function)
+    made = property(getter)
+    getter._getter = made.__get__
     export("Tensor", function.__name__, made)
     return made
 
@@ -306,6 +314,15 @@ class _OpMethods:
                 if member is self:
                     return _exported, (namespace, name)
         raise TypeError(f"cannot pickle the private op {self.name}")
+
+
+@extends(_C.Overridable)
+class _OverridableMethods:
+    def __repr__(self: Any) -> str:
+        return f"<method tensorplay.Tensor.{self.__name__}>"
+
+    def __reduce__(self: Any) -> tuple[Any, ...]:
+        return getattr, (Tensor, self.__name__)
 
 
 def _exported(namespace: str, name: str) -> Any:

@@ -6,7 +6,7 @@ from typing import Any
 
 from tensorplay import _C
 
-NO_GRAD, INFERENCE, AUTOCAST, NO_OVERRIDES = 1, 2, 4, 8
+NO_GRAD, INFERENCE, AUTOCAST, NO_OVERRIDES, NO_SUBCLASS_OVERRIDES = 1, 2, 4, 8, 16
 HANDLER, OVERRIDE_MODE, DEFAULT_DEVICE, SAVED_TENSOR_HOOKS, NODE_OBSERVER = range(5)
 
 #: For the whole process: the name before a printed dtype or size. Libraries parse these texts, so

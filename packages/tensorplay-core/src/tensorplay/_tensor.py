@@ -40,7 +40,6 @@ def __len__(self: Tensor) -> int:
     return self.size(0)
 
 
-@tensor_method
 def __iter__(self: Tensor) -> Iterator[Tensor]:
     if not self.ndim:
         raise TypeError("iteration over a 0-d tensor")
@@ -148,7 +147,6 @@ def detach_(self: Tensor) -> Tensor:
 export("", "detach_", detach_)
 
 
-@tensor_method
 def as_subclass(self: Tensor, cls: type[Any]) -> Any:
     """A view of this tensor, in the same graph, that is an instance of ``cls``."""
     with _state.switched(_state.NO_OVERRIDES, _state.NO_OVERRIDES):
@@ -156,6 +154,11 @@ def as_subclass(self: Tensor, cls: type[Any]) -> Any:
     made = _C.detach_as(cls, view)
     _C.become(made, view)
     return made
+
+
+# No override is asked for these: one only calls ``unbind``, and overrides themselves call the other.
+export("Tensor", "__iter__", __iter__)
+export("Tensor", "as_subclass", as_subclass)
 
 
 def _make_subclass(cls: type[Tensor], data: Tensor, require_grad: bool = False) -> Any:
@@ -181,11 +184,26 @@ def _layout_of(tensor: Tensor) -> tuple[Any, ...]:
     )
 
 
-@tensor_method
-def __reduce_ex__(self: Tensor, protocol: Any) -> tuple[Any, ...]:
+def _reduce(self: Tensor) -> tuple[Any, ...]:
     if self._handler is not None:
         return self._handler.reduce(self)
-    return _rebuild, (type(self), _layout_of(self), self.requires_grad), vars(self) or None
+    return _rebuild, (type(self), _layout_of(self), self.requires_grad), self.__getstate__()
+
+
+@tensor_method
+def __reduce_ex__(self: Tensor, protocol: Any) -> tuple[Any, ...]:
+    return _reduce(self)
+
+
+def __setstate__(self: Tensor, state: Any) -> None:
+    """Take what ``__getstate__`` gave: the attributes, or a pair of those and the slots."""
+    attributes, slots = state if isinstance(state, tuple) else (state, {})
+    vars(self).update(attributes or {})
+    for name, value in slots.items():
+        setattr(self, name, value)
+
+
+export("Tensor", "__setstate__", __setstate__)
 
 
 @tensor_method
@@ -195,10 +213,11 @@ def __deepcopy__(self: Tensor, memo: dict[int, Any]) -> Tensor:
             "Only Tensors created explicitly by the user (graph leaves) support the deepcopy "
             f"protocol, but this one was made by {self.grad_fn}; detach() it first"
         )
-    rebuild, args, state = __reduce_ex__(self, None)
+    rebuild, args, state = _reduce(self)
     made = memo[id(self)] = rebuild(*copy.deepcopy(args, memo))
     made.grad = copy.deepcopy(self.grad, memo)
-    vars(made).update(copy.deepcopy(state or {}, memo))
+    if state is not None:
+        made.__setstate__(copy.deepcopy(state, memo))
     return made
 
 
@@ -236,26 +255,6 @@ class _CallableInt(int):
 def itemsize(self: Tensor) -> int:
     """The bytes in one element. It may also be called, as a method."""
     return _CallableInt(self.element_size())
-
-
-@tensor_property
-def is_cpu(self: Tensor) -> bool:
-    return self.device.type == "cpu"
-
-
-@tensor_property
-def is_cuda(self: Tensor) -> bool:
-    return self.device.type == "cuda"
-
-
-@tensor_property
-def is_meta(self: Tensor) -> bool:
-    return self.device.type == "meta"
-
-
-@tensor_property
-def is_sparse(self: Tensor) -> bool:
-    return self.layout._name == "sparse_coo"
 
 
 def is_tensor(obj: object) -> bool:

@@ -10,7 +10,9 @@ from tensorplay import _C
 
 
 class Pass:
-    def __init__(self) -> None:
+    def __init__(self, has_targets: bool) -> None:
+        #: Whether it computes the gradients of chosen tensors alone.
+        self.has_targets = has_targets
         self.callbacks: list[Callable[[], Any]] = []
         #: Whatever hooks need to keep for the length of the pass.
         self.notes: dict[Any, Any] = {}
@@ -24,7 +26,7 @@ _running = _Running()
 
 
 def run(*arguments: Any) -> tuple[Any, ...]:
-    outer, _running.innermost = _running.innermost, Pass()
+    outer, _running.innermost = _running.innermost, Pass(has_targets=bool(arguments[4]))
     try:
         results = _C.run_backward(*arguments)
         for callback in _running.innermost.callbacks:
@@ -32,6 +34,10 @@ def run(*arguments: Any) -> tuple[Any, ...]:
         return results
     finally:
         _running.innermost = outer
+
+
+def is_running() -> bool:
+    return _running.innermost is not None
 
 
 def current() -> Pass:

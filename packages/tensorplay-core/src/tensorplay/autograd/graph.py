@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Sequence
-from contextlib import ExitStack
+import threading
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
 from typing import Any, NamedTuple
 
 from tensorplay import _C, _state
@@ -17,6 +18,7 @@ __all__ = [
     "GradientEdge",
     "Node",
     "allow_mutation_on_saved_tensors",
+    "disable_saved_tensors_hooks",
     "get_gradient_edge",
     "increment_version",
     "register_multi_grad_hook",
@@ -78,6 +80,25 @@ def increment_version(tensor: Tensor | list[Tensor] | tuple[Tensor, ...]) -> Non
         _C.advance_version(each)
 
 
+class _Ban(threading.local):
+    message: str | None = None
+
+
+_ban = _Ban()
+
+
+@contextmanager
+def disable_saved_tensors_hooks(error_message: str) -> Iterator[None]:
+    """Raise this message if saved-tensor hooks are on, or are turned on inside the block."""
+    if _C.get_setting(_state.SAVED_TENSOR_HOOKS) is not None:
+        raise RuntimeError(error_message)
+    outer, _ban.message = _ban.message, error_message
+    try:
+        yield
+    finally:
+        _ban.message = outer
+
+
 class saved_tensors_hooks(_state.setting):
     """Inside it, nodes keep ``pack_hook(tensor)``, and get the tensor back from ``unpack_hook``."""
 
@@ -85,6 +106,11 @@ class saved_tensors_hooks(_state.setting):
         self, pack_hook: Callable[[Tensor], Any], unpack_hook: Callable[[Any], Tensor]
     ) -> None:
         super().__init__(_state.SAVED_TENSOR_HOOKS, (pack_hook, unpack_hook))
+
+    def __enter__(self) -> None:
+        if _ban.message is not None:
+            raise RuntimeError(_ban.message)
+        super().__enter__()
 
 
 class save_on_cpu(saved_tensors_hooks):

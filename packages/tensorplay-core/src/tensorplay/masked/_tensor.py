@@ -6,7 +6,7 @@ from collections.abc import Callable
 from typing import Any, NoReturn
 
 import tensorplay as tp
-from tensorplay import _registry, _state
+from tensorplay import _registry, _state, overrides
 from tensorplay._C import Tensor
 
 _MASKED = _registry.exports["masked"]
@@ -94,6 +94,8 @@ class MaskedTensor(Tensor):
         else:
             is_elementwise = family is not None and family.name == "pointwise"
             rule = _RULES.get(op.__name__, _elementwise if is_elementwise else None)
+        if rule is None and (body := overrides._body_of(func)) is not None:
+            return body(*args, **kwargs)
         if rule is None or "out" in kwargs:
             return NotImplemented
         with _unintercepted():

@@ -100,6 +100,7 @@ class Buffer(Tensor, metaclass=_BufferType):
 # The ops that read no values, and so may run on a tensor that has none.
 _CASTS = {"half", "bfloat16", "float", "double", "char", "short", "int", "long"}
 _CONVERSIONS = _CASTS | {"to", "cpu", "cuda", "empty_like"}
+_READS_VALUES = {"numpy", "item", "tolist", "__len__"}
 
 
 class UninitializedTensorMixin:
@@ -148,6 +149,8 @@ class UninitializedTensorMixin:
         cls, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
         name = getattr(func, "__name__", repr(func))
+        if name not in _READS_VALUES and (body := tp.overrides._body_of(func)) is not None:
+            return body(*args, **(kwargs or {}))
         if name not in _CONVERSIONS or not args or not is_lazy(args[0]):
             raise ValueError(_too_early(cls, f"call {name}() on"))
         return _converted(args[0], func, *args[1:], **(kwargs or {}))

@@ -154,7 +154,7 @@ class Region:
         """Each tensor that the function saves, with its version."""
         saved: list[tuple[Tensor, int]] = []
         wanted = len(self._tickets)
-        # A backward pass inside the function would ask for this repeat again, without end.
+        # A backward pass inside the function needs the repeat only as far as the first call is.
         stops = self._early_stop or not self._is_complete
 
         def keep(tensor: Tensor) -> Tensor:

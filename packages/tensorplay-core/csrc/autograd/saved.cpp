@@ -26,7 +26,7 @@ Saved save_tensor(Node& node, Tensor& tensor, int output_index) {
 }
 
 Ref<> attached(Tensor& tensor, Edge history) {
-  if (!history.node || !grad_enabled()) return as_object(&tensor);
+  if (!history.node) return as_object(&tensor);
   Ref<Tensor> alias = detached(tensor);
   alias->history = std::move(history), alias->requires_grad = true;
   return alias;
@@ -62,6 +62,7 @@ Ref<> unpack(Node& node, size_t slot) {
          " saved were freed by the first pass. Give that one retain_graph=True");
   }
   const Edge history = saved.output_index >= 0 ? Edge{&node, saved.output_index} : saved.history;
+  // Even in no-grad mode, because a backward() may ask whether what it saved requires grad.
   if (saved.unpack_hook)
     return attached(expect<Tensor>(call(saved.unpack_hook, saved.value).get()), history);
   Tensor* tensor = as<Tensor>(saved.value.get());
@@ -72,7 +73,7 @@ Ref<> unpack(Node& node, size_t slot) {
          " needs has been modified by an inplace operation: it is at version ", tensor->version(),
          " and was saved at version ", saved.version);
   }
-  return attached(*tensor, history);
+  return grad_enabled() ? attached(*tensor, history) : saved.value;
 }
 
 void release_saved(Node& node) {

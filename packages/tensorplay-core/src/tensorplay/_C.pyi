@@ -127,7 +127,7 @@ class Op(Generic[_Result]):
     family: Family | None
     parameters: tuple[str, ...]
     mutates: tuple[str, ...]
-    autocast: str | None
+    autocast: str | Callable[..., str | None] | None
     strict_out: bool
     decomposition: Any
     prepares: Op[Any] | None

@@ -53,7 +53,7 @@ def op(
     differentiable: int = sys.maxsize,
     mutates: Sequence[str] = (),
     prepares: Op[Any] | None = None,
-    autocast: str | None = None,
+    autocast: str | Callable[..., str | None] | None = None,
     strict_out: bool = False,
     name: str | None = None,
 ) -> Callable[[Callable[..., Result]], Op[Result]]:
@@ -75,7 +75,8 @@ def op(
         mutates: The parameters that a primitive with no result writes to.
         prepares: The body only returns the arguments for this op, so the in-place form is that
             op's, and copies nothing. An ``update`` may be given a view of the input in any shape.
-        autocast: "lower", "float32" or "promote"; see ``amp/_policies.py``.
+        autocast: "lower", "float32" or "promote", or a function of the arguments that returns one
+            of them or None; see ``amp/_policies.py``.
         strict_out: ``out=`` must have the result's dtype, and memory of its own.
         name: For when the function's own name is taken in its module.
     """

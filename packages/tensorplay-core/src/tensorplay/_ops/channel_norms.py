@@ -342,7 +342,7 @@ def native_group_norm(
     return out.reshape(input.shape), mean.to(dtype), (variance + eps).rsqrt().to(dtype)
 
 
-@op(namespace="nn.functional")
+@op(namespace="nn.functional", autocast=lambda input, *_: "float32" if input.ndim > 3 else None)
 def local_response_norm(
     input: Tensor, size: int, alpha: float = 1e-4, beta: float = 0.75, k: float = 1.0
 ) -> Tensor:

@@ -38,7 +38,7 @@ def _complex_kernel(out: Tensor, real: Tensor, imag: Tensor) -> None:
     out.data.imag.copy_(imag)
 
 
-@op()
+@op(autocast="float32")
 def polar(abs: Tensor, angle: Tensor) -> Tensor:
     """The complex numbers with these magnitudes and angles."""
     _check_parts(abs, angle)

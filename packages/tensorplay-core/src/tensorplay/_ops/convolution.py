@@ -125,7 +125,7 @@ def _ints_or_text(padding: Any) -> Ints | str:
         raise TypeError(f"padding must be ints or a string, but got {padding!r}") from None
 
 
-@op(autocast="lower")
+@op(autocast="promote")
 def convolution(
     input: Tensor,
     weight: Tensor,

@@ -191,7 +191,7 @@ def _spelled(sublist: Any) -> str:
     return "".join("..." if each is Ellipsis else _LETTERS[each] for each in sublist)
 
 
-@op(autocast="lower")
+@op()
 def einsum(*args: Any) -> Tensor:
     """Sums of products in Einstein's notation: ``einsum("ij,jk->ik", a, b)``.
 

@@ -107,7 +107,11 @@ def _spread(name: str, value: Any, dims: int, convert: Any) -> Any:
         raise TypeError(f"{name} must be {kind} or one for each dim, but got {value!r}") from None
 
 
-@op(namespace="nn.functional")
+def _autocast_policy(input: Tensor, size: Any, factor: Any, mode: str, *_: Any) -> str | None:
+    return "float32" if mode == "area" and input.ndim == 5 else None
+
+
+@op(namespace="nn.functional", autocast=_autocast_policy)
 def interpolate(
     input: Tensor,
     size: Any = None,

@@ -224,7 +224,7 @@ def _declare_max_pools(dims: int) -> None:
         return _unpool(input, indices, sizes, False)
 
     declare(max_poolNd, top_level=True)
-    declare(max_poolNd_with_indices, top_level=dims == 1)
+    _declarer(dims, False)(max_poolNd_with_indices, top_level=dims == 1)
     declare(adaptive_max_poolNd)
     declare(adaptive_max_poolNd_with_indices)
     _declarer(dims, True)(max_unpoolNd)

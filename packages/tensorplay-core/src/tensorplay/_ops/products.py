@@ -15,7 +15,7 @@ from tensorplay._registry import op
 from tensorplay._types import Number
 
 
-@op(Family("matmul"))
+@op(Family("matmul"), autocast="lower")
 def _bmm(input: Tensor, other: Tensor) -> Tensor:
     """The product of matrices whose leading dims broadcast."""
 
@@ -170,14 +170,14 @@ def addbmm_(
     return input.resize_(shape).copy_(result)
 
 
-@op(method=True, autocast="lower")
+@op(method=True, autocast="promote")
 def mv(input: Tensor, vec: Tensor) -> Tensor:
     """The product of a matrix and a vector."""
     require_ranks((input, 2), (vec, 1))
     return _bmm(input, vec.unsqueeze(1)).squeeze(1)
 
 
-@op(method=True, inplace=True, autocast="lower")
+@op(method=True, inplace=True, autocast="promote")
 def addmv(
     input: Tensor, mat: Tensor, vec: Tensor, *, beta: Number = 1, alpha: Number = 1
 ) -> Tensor:
@@ -265,7 +265,7 @@ def tensordot(a: Tensor, b: Tensor, dims: Any = 2) -> Tensor:
     return _contract(a, b, first, second)
 
 
-@op(method=True, autocast="lower")
+@op(method=True, autocast=lambda input, other: "lower" if input.ndim and other.ndim else None)
 def inner(input: Tensor, other: Tensor) -> Tensor:
     """The sum of products over the last dim of each."""
     if not input.ndim or not other.ndim:
@@ -282,7 +282,7 @@ def kron(input: Tensor, other: Tensor) -> Tensor:
     return (blocks * within).reshape([a * b for a, b in pairs])
 
 
-@op(autocast="lower")
+@op(autocast=lambda matrices: "lower" if len(tensor_list(matrices)) > 1 else None)
 def chain_matmul(*matrices: Any) -> Tensor:
     """The product of several matrices, in the cheapest order."""
     factors = tensor_list(matrices)
@@ -290,7 +290,7 @@ def chain_matmul(*matrices: Any) -> Tensor:
     return factors[0].clone() if len(factors) == 1 else tp.linalg.multi_dot(factors)
 
 
-@op(namespace="nn.functional", aliases=[".bilinear"], autocast="lower")
+@op(namespace="nn.functional", aliases=[".bilinear"], autocast="promote")
 def bilinear(input1: Tensor, input2: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     """``input1 @ weight[k] @ input2 + bias[k]`` for each output feature ``k``."""
     require_same_dtype(input1, input2, weight, bias)

@@ -126,7 +126,7 @@ def _fake_quantize(
     return value.to(input.dtype)
 
 
-@op()
+@op(autocast=lambda input, scale, *_: None if isinstance(scale, Tensor) else "float32")
 def fake_quantize_per_tensor_affine(
     input: Tensor, scale: Operand, zero_point: Operand, quant_min: int, quant_max: int
 ) -> Tensor:

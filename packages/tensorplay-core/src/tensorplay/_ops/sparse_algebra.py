@@ -74,7 +74,7 @@ def _check_product(first: Tensor, second: Tensor) -> None:
         )
 
 
-@op(namespace="sparse")
+@op(namespace="sparse", autocast=lambda sparse, dense, reduce: None if reduce else "lower")
 def mm(sparse: Tensor, dense: Tensor, reduce: str | None = None) -> Tensor:
     """The product of two matrices, which is sparse if both are.
 
@@ -246,7 +246,7 @@ def _solve_gradients(
     return -_sampled_product(rows, columns, pulled, conjugate(out)), pulled
 
 
-@op(namespace="sparse")
+@op(namespace="sparse", autocast="float32")
 def spsolve(input: Tensor, other: Tensor, *, left: bool = True) -> Tensor:
     """The dense ``x`` with ``input @ x == other``, or ``x @ input == other`` if not ``left``."""
     require_same_dtype(input, other)

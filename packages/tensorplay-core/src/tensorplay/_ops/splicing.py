@@ -201,7 +201,11 @@ def _border_runs(mode: str, dim: int, size: int, before: int, after: int) -> Ite
             yield from (dim, high - low, anchor + (low - anchor) * slope, slope)
 
 
-@op(namespace="nn.functional")
+def _pad_policy(input: Tensor, pad: Ints, mode: str, value: Number | None) -> str | None:
+    return "float32" if mode == "replicate" or (mode == "reflect" and len(pad) < 6) else None
+
+
+@op(namespace="nn.functional", autocast=_pad_policy)
 def pad(input: Tensor, pad: Ints, mode: str = "constant", value: Number | None = None) -> Tensor:
     """A copy with a border: "constant", "reflect", "replicate" or "circular".
 

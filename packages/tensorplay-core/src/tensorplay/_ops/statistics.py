@@ -133,6 +133,11 @@ def _check_weights(name: str, weights: Tensor, count: int, integral: bool) -> No
         raise RuntimeError(f"{name} cannot be negative, but holds {least}")
 
 
+def _rounded_like(input: Tensor, matrix: Tensor) -> Tensor:
+    # Never widen: a product that autocast has lowered should show in the dtype.
+    return matrix.to(input.dtype) if input.is_floating_point() and input.itemsize < 4 else matrix
+
+
 def _covariance(
     input: Tensor, correction: int, fweights: Tensor | None, aweights: Tensor | None
 ) -> Tensor:
@@ -176,7 +181,7 @@ def cov(
     if aweights is not None and aweights.is_floating_point() and input.dtype is not tp.bool:
         input = input.to(tp.promote_types(input.dtype, aweights.dtype))
     matrix = _covariance(input, correction, fweights, aweights).squeeze()
-    return matrix.to(input.dtype) if input.is_floating_point() else matrix
+    return _rounded_like(input, matrix)
 
 
 @op(method=True)
@@ -191,4 +196,4 @@ def corrcoef(input: Tensor) -> Tensor:
     else:
         scale = matrix.diagonal().sqrt()
         matrix = (matrix / scale[:, None] / scale).clamp(-1, 1)
-    return matrix.to(input.dtype) if input.is_floating_point() else matrix
+    return _rounded_like(input, matrix)

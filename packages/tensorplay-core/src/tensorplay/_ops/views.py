@@ -234,7 +234,7 @@ def _as_complex(input: Tensor) -> tuple[Ints, Ints, int, DType]:
     )
 
 
-@op(view_by(_as_complex))
+@op(view_by(_as_complex), autocast="float32")
 def view_as_complex(input: Tensor) -> Tensor:
     """A complex view of a tensor whose last dim holds the two parts."""
 

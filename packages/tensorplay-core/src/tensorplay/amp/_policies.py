@@ -1,6 +1,7 @@
 """What autocast does to an op's arguments, by the policy in the op's declaration.
 
 "lower" casts to the region's dtype, "float32" to float32, and "promote" to the widest present.
+Autocast is off inside an op that has a policy. Inside any other, each op follows its own.
 """
 
 from __future__ import annotations
@@ -76,11 +77,12 @@ def cast_arguments(op: Op[Any], args: tuple[Any, ...]) -> tuple[Any, ...]:
 
     flat = [item for arg in args for item in (arg if type(arg) is tuple else (arg,))]
     eligible = [item for item in flat if is_eligible(item)]
-    if not eligible:
+    policy = op.autocast(*args) if callable(op.autocast) else op.autocast
+    if not eligible or policy is None:
         return args
     target = dtype_for(eligible[0].device.type)
-    if op.autocast == "float32" or (
-        op.autocast == "promote" and any(item.dtype is not target for item in eligible)
+    if policy == "float32" or (
+        policy == "promote" and any(item.dtype is not target for item in eligible)
     ):
         target = _dtypes.float32
     shares = (

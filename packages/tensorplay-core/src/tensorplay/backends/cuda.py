@@ -1,12 +1,13 @@
-"""Settings for a CUDA plugin to read. They change nothing on the CPU."""
+"""Settings for a CUDA plugin to read. Only the choice of attention kernels applies to the CPU."""
 
 from __future__ import annotations
 
 from collections.abc import Callable
 from contextlib import AbstractContextManager
+from typing import Any
 
 from tensorplay import _devices, _settings
-from tensorplay.backends import _flags
+from tensorplay._ops.attention import FUSED_BACKENDS, enabled_backends
 
 
 class _Matmul:
@@ -25,7 +26,7 @@ class _Matmul:
 
 
 matmul = _Matmul()
-_attention = dict.fromkeys(("flash", "math", "mem_efficient", "cudnn"), True) | {"narrow": False}
+_allows_narrow_sums = False
 
 
 def is_built() -> bool:
@@ -39,16 +40,26 @@ def is_flash_attention_available() -> bool:
 
 def _switch(name: str) -> tuple[Callable[[], bool], Callable[[bool], None]]:
     def enable(enabled: bool) -> None:
-        _attention[name] = enabled
+        names = {*enabled_backends, name} if enabled else set(enabled_backends) - {name}
+        enabled_backends[:] = sorted(names, key=lambda each: (each not in FUSED_BACKENDS, each))
 
-    return lambda: _attention[name], enable
+    return lambda: name in enabled_backends, enable
 
 
-flash_sdp_enabled, enable_flash_sdp = _switch("flash")
-math_sdp_enabled, enable_math_sdp = _switch("math")
-mem_efficient_sdp_enabled, enable_mem_efficient_sdp = _switch("mem_efficient")
-cudnn_sdp_enabled, enable_cudnn_sdp = _switch("cudnn")
-fp16_bf16_reduction_math_sdp_allowed, allow_fp16_bf16_reduction_math_sdp = _switch("narrow")
+flash_sdp_enabled, enable_flash_sdp = _switch("FLASH_ATTENTION")
+math_sdp_enabled, enable_math_sdp = _switch("MATH")
+mem_efficient_sdp_enabled, enable_mem_efficient_sdp = _switch("EFFICIENT_ATTENTION")
+cudnn_sdp_enabled, enable_cudnn_sdp = _switch("CUDNN_ATTENTION")
+
+
+def allow_fp16_bf16_reduction_math_sdp(enabled: bool) -> None:
+    """Allow attention to sum in 16 bits. The CPU never does."""
+    global _allows_narrow_sums
+    _allows_narrow_sums = enabled
+
+
+def fp16_bf16_reduction_math_sdp_allowed() -> bool:
+    return _allows_narrow_sums
 
 
 def sdp_kernel(
@@ -56,7 +67,14 @@ def sdp_kernel(
     enable_math: bool = True,
     enable_mem_efficient: bool = True,
     enable_cudnn: bool = True,
-) -> AbstractContextManager[None]:
-    """Choose the attention kernels that are allowed in a ``with`` block."""
-    choices = {name.removeprefix("enable_"): value for name, value in locals().items()}
-    return _flags.assigned(_attention, **choices)
+) -> AbstractContextManager[Any]:
+    """The older spelling of ``nn.attention.sdpa_kernel``."""
+    from tensorplay.nn.attention import SDPBackend, sdpa_kernel
+
+    choices = {
+        SDPBackend.FLASH_ATTENTION: enable_flash,
+        SDPBackend.MATH: enable_math,
+        SDPBackend.EFFICIENT_ATTENTION: enable_mem_efficient,
+        SDPBackend.CUDNN_ATTENTION: enable_cudnn,
+    }
+    return sdpa_kernel([backend for backend, enabled in choices.items() if enabled])

@@ -12,7 +12,7 @@ import tensorplay as tp
 from tensorplay._C import Tensor
 from tensorplay.autograd import _passes
 from tensorplay.autograd.function import Function, once_differentiable
-from tensorplay.utils._recomputation import CheckpointError, Region, Replay
+from tensorplay.utils._recomputation import Region, Replay
 
 __all__ = [
     *("CheckpointError", "CheckpointFunction", "check_backward_validity", "checkpoint"),

@@ -148,7 +148,7 @@ def test_default_tensor_type(kind):
     "use",
     [
         *(
-            "set_float32_matmul_precision('low')",
+            "set_float32_matmul_precision(0)",
             "set_num_interop_threads(0)",
             "set_warn_always(1)",
         ),

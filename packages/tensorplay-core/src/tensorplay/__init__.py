@@ -98,7 +98,11 @@ from tensorplay.storage import TypedStorage, is_storage
 
 if _typing.TYPE_CHECKING:
     from tensorplay import (
+        accelerator,
+        backends,
         compiler,
+        cpu,
+        cuda,
         fft,
         jit,
         linalg,

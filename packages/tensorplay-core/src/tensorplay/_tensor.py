@@ -156,7 +156,7 @@ def as_subclass(self: Tensor, cls: type[Any]) -> Any:
     return made
 
 
-# No override is asked for these: one only calls ``unbind``, and overrides themselves call the other.
+# No override is asked: the first only calls ``unbind``, and overrides themselves call the second.
 export("Tensor", "__iter__", __iter__)
 export("Tensor", "as_subclass", as_subclass)
 

@@ -185,7 +185,7 @@ def addmv(
     return scaled_sum(input, mv(mat, vec), beta, alpha)
 
 
-@op(method=True)
+@op(method=True, autocast="promote")
 def dot(input: Tensor, tensor: Tensor) -> Tensor:
     """The sum of the products of two vectors' elements."""
     require_ranks((input, 1), (tensor, 1))

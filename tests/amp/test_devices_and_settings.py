@@ -147,11 +147,7 @@ def test_default_tensor_type(kind):
 @pytest.mark.parametrize(
     "use",
     [
-        *(
-            "set_float32_matmul_precision(0)",
-            "set_num_interop_threads(0)",
-            "set_warn_always(1)",
-        ),
+        *("set_float32_matmul_precision(0)", "set_num_interop_threads(0)", "set_warn_always(1)"),
         *("set_default_tensor_type('torch.LongTensor')", "set_flush_denormal('yes')"),
     ],
 )

@@ -10,7 +10,23 @@ from tensorplay import _C, _registry, _state, _tensor
 from tensorplay._C import Tensor
 from tensorplay._registry import export
 
-__all__ = ['BaseTorchFunctionMode', 'TorchFunctionMode', 'get_default_nowrap_functions', 'get_ignored_functions', 'get_overridable_functions', 'get_testing_overrides', 'handle_torch_function', 'has_torch_function', 'has_torch_function_unary', 'has_torch_function_variadic', 'is_tensor_like', 'is_tensor_method_or_property', 'redispatch_function', 'resolve_name', 'wrap_torch_function']
+__all__ = [
+    "BaseTorchFunctionMode",
+    "TorchFunctionMode",
+    "get_default_nowrap_functions",
+    "get_ignored_functions",
+    "get_overridable_functions",
+    "get_testing_overrides",
+    "handle_torch_function",
+    "has_torch_function",
+    "has_torch_function_unary",
+    "has_torch_function_variadic",
+    "is_tensor_like",
+    "is_tensor_method_or_property",
+    "redispatch_function",
+    "resolve_name",
+    "wrap_torch_function",
+]
 
 _OFF = _C._disabled_torch_function_impl
 _ANY_OFF = _state.NO_OVERRIDES | _state.NO_SUBCLASS_OVERRIDES

@@ -8,7 +8,20 @@ from typing import Any
 from tensorplay import _streams
 from tensorplay.cpu import amp
 
-__all__ = ['Event', 'Stream', 'StreamContext', 'amp', 'current_device', 'current_stream', 'device_count', 'is_available', 'is_initialized', 'set_device', 'stream', 'synchronize']
+__all__ = [
+    "Event",
+    "Stream",
+    "StreamContext",
+    "amp",
+    "current_device",
+    "current_stream",
+    "device_count",
+    "is_available",
+    "is_initialized",
+    "set_device",
+    "stream",
+    "synchronize",
+]
 
 
 class Stream(_streams.Stream):

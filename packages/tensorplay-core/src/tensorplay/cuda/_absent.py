@@ -6,7 +6,6 @@ from collections.abc import Iterable
 from typing import Any
 
 from tensorplay._C import Tensor
-from tensorplay._ops.legacy_types import tensor_types
 
 
 class _NotInstalled(AssertionError, RuntimeError):
@@ -107,7 +106,7 @@ _NEED_A_GPU = """
     make_graphed_callables mem_get_info memory_snapshot memory_summary range_pop range_push
     reset_accumulated_memory_stats reset_max_memory_allocated reset_max_memory_cached
     reset_peak_memory_stats set_per_process_memory_fraction set_rng_state set_stream synchronize
-    utilization
+    utilization BFloat16Tensor BoolTensor ByteTensor CharTensor DoubleTensor FloatTensor HalfTensor
+    IntTensor LongTensor ShortTensor
 """
 globals().update({name: type(name, (_NeedsGpu,), {}) for name in _NEED_A_GPU.split()})
-globals().update(tensor_types("cuda"))

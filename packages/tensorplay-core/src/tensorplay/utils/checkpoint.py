@@ -14,7 +14,19 @@ from tensorplay.autograd import _passes
 from tensorplay.autograd.function import Function, once_differentiable
 from tensorplay.utils._recomputation import CheckpointError, Region, Replay
 
-__all__ = ['CheckpointError', 'CheckpointFunction', 'check_backward_validity', 'checkpoint', 'checkpoint_sequential', 'detach_variable', 'get_device_states', 'noop_context_fn', 'set_checkpoint_debug_enabled', 'set_checkpoint_early_stop', 'set_device_states']
+__all__ = [
+    "CheckpointError",
+    "CheckpointFunction",
+    "check_backward_validity",
+    "checkpoint",
+    "checkpoint_sequential",
+    "detach_variable",
+    "get_device_states",
+    "noop_context_fn",
+    "set_checkpoint_debug_enabled",
+    "set_checkpoint_early_stop",
+    "set_device_states",
+]
 
 
 class _Overrules(threading.local):

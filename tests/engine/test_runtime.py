@@ -64,6 +64,18 @@ def test_import_leaves_slow_modules_alone():
     assert output(source) == "[]"
 
 
+def test_threads_can_load_subpackages_at_once():
+    source = """
+        import sys
+        from concurrent.futures import ThreadPoolExecutor
+        sys.setswitchinterval(1e-5)
+        with ThreadPoolExecutor(2) as pool:
+            print(*pool.map(lambda name: getattr(tp, name).__name__, ["nn", "optim"]))
+    """
+    for _ in range(3):
+        assert output(source) == "tensorplay.nn tensorplay.optim"
+
+
 def test_the_thread_count_follows_the_environment_and_affinity():
     assert output("print(tp.get_num_threads())", TENSORPLAY_NUM_THREADS="5") == "5"
     if hasattr(os, "sched_setaffinity"):

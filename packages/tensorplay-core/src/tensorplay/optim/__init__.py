@@ -2,6 +2,9 @@
 
 from typing import TYPE_CHECKING
 
+# First, so that a thread importing nn at the same time is waited for: asking for one of its
+# submodules instead would take the import locks in the opposite order.
+import tensorplay.nn as _nn
 from tensorplay._lazy import submodules_of
 from tensorplay.optim import _functional as _functional
 from tensorplay.optim._adafactor import Adafactor

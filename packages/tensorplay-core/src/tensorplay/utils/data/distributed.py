@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import importlib
 import itertools
 from collections.abc import Iterator
 from typing import Any, TypeVar
@@ -15,8 +16,8 @@ _T_co = TypeVar("_T_co", covariant=True)
 
 
 def _process_group() -> Any:
-    distributed: Any = getattr(tp, "distributed", None)
-    if distributed is None or not distributed.is_available() or not distributed.is_initialized():
+    distributed: Any = importlib.import_module("tensorplay.distributed")
+    if not distributed.is_available() or not distributed.is_initialized():
         raise ValueError(
             "Default process group has not been initialized, so DistributedSampler needs "
             "num_replicas and rank"

@@ -129,7 +129,7 @@ def test_results_and_ops_pickle():
 def test_slices_of_a_mapped_storage_share_its_memory(module, tmp_path):
     (path := tmp_path / "bytes").write_bytes(bytes(range(8)))
     storage = module.UntypedStorage.from_file(str(path), shared=False, nbytes=8)
-    part = module.asarray(storage[2:5], dtype=module.uint8)
+    part = module.asarray(storage.untyped()[2:5], dtype=module.uint8)
     part[0] = 9
     assert part.tolist() == [9, 3, 4] and storage[2] == 9
     assert path.read_bytes() == bytes(range(8))

@@ -67,8 +67,8 @@ def test_the_facade_forwards_lazily():
     run("""
         import sys, tensorplay, tensorplay.interop
         assert "tensorplay_interop" not in sys.modules
-        from tensorplay.interop.serialization.numpy import serialize
         from tensorplay.interop import *
+        from tensorplay.interop.serialization.numpy import serialize
         import tensorplay_interop as real
         assert serialize is real.serialization.numpy.serialize and convert is real.convert
         assert tensorplay.interop.serialization.torch is real.serialization.torch

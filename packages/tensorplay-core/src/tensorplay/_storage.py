@@ -30,6 +30,9 @@ class _StorageMethods:
     def __sizeof__(self: Any) -> int:
         return object.__sizeof__(self) + self.nbytes()
 
+    def untyped(self: Any) -> UntypedStorage:
+        return self
+
     def element_size(self) -> int:
         return 1
 

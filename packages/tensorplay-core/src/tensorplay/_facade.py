@@ -70,7 +70,9 @@ class Facade:
         if self._is_absent and not self._stand_in:
             # Under the target's name, or `from package import name` would swallow the advice.
             raise ModuleNotFoundError(f"{name} {self._need()}", name=self._target)
-        return module and ModuleSpec(name, self, loader_state=module)  # type: ignore[arg-type]
+        if module is None:
+            return None
+        return ModuleSpec(name, self, loader_state=module)  # type: ignore[arg-type]
 
     def create_module(self, spec: ModuleSpec) -> None:
         return None

@@ -45,7 +45,7 @@ def is_autocast_enabled(device_type: str = "cuda") -> bool:
 def set_autocast_enabled(device_type: str | bool, enabled: bool | None = None) -> None:
     """Turn autocast on or off for a device type, which is "cuda" if only a bool is given."""
     if enabled is None and isinstance(device_type, bool):
-        device_type, enabled = "cuda", device_type
+        return set_autocast_enabled("cuda", device_type)
     if not isinstance(enabled, bool) or not isinstance(device_type, str):
         raise TypeError(f"expected a device type and a bool, but got {device_type!r}, {enabled!r}")
     kinds = {_kind(device_type)}

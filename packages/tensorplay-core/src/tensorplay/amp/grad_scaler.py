@@ -93,14 +93,14 @@ class GradScaler:
         self._require_scaled("unscale_")
         if (stage := self._stages.get(id(optimizer))) is OptState.UNSCALED:
             raise RuntimeError(
-                "unscale_() has already been called on this optimizer since the last update()."
+                "this optimizer's gradients are unscaled already; call update() first"
             )
         if stage is OptState.STEPPED:
-            raise RuntimeError("unscale_() is being called after step().")
+            raise RuntimeError("unscale_() must come before step(), not after it")
         grads = [each.grad for group in optimizer.param_groups for each in group["params"]]
         grads = [grad for grad in grads if grad is not None]
         if any(grad.dtype is tp.float16 for grad in grads):
-            raise ValueError("Attempting to unscale FP16 gradients. Keep the weights in float32.")
+            raise ValueError("cannot unscale FP16 gradients; keep the weights in float32")
         factor = _float32(self._factor)
         inverse = _float32(1 / factor) if factor else math.inf
         with tp.no_grad():
@@ -117,7 +117,7 @@ class GradScaler:
             raise RuntimeError("an enabled GradScaler cannot step with a closure")
         self._require_scaled("step")
         if (stage := self._stages.get(id(optimizer))) is OptState.STEPPED:
-            raise RuntimeError("step() has already been called since the last update().")
+            raise RuntimeError("this optimizer has stepped already; call update() first")
         if stage is None:
             self.unscale_(optimizer)
         result = None if id(optimizer) in self._overflowed else optimizer.step(*args, **kwargs)
@@ -132,7 +132,7 @@ class GradScaler:
         if new_scale is not None:
             self._factor = _float32(float(new_scale))
         elif not self._stages:
-            raise AssertionError("No inf checks were recorded: call step() before update()")
+            raise AssertionError("update() has no gradients to judge by; call step() first")
         elif self._overflowed:
             self._factor, self._good_steps = _float32(self._factor * self._backoff_factor), 0
         else:

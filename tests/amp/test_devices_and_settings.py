@@ -163,3 +163,12 @@ def test_names_and_flags_match_pytorch():
     flags = [name for name in dir(torch.Tensor) if name.startswith("is_")]
     for name in (name for name in flags if not callable(getattr(torch.Tensor, name))):
         assert getattr(tp.ones(1), name) is getattr(torch.ones(1), name)
+
+
+def test_helpers_for_symbolic_sizes_work_on_numbers():
+    def results(fw):
+        casts = fw.sym_int(-2.7), fw.sym_float(2), fw.sym_not(True), fw.sym_ite(False, 1, 2)
+        extremes = fw.sym_max(3, 2.0), fw.sym_min(3, 2), fw.sym_sum([1, 2])
+        return repr((casts, extremes, isinstance(fw.ones(1).size(0), fw.SymInt)))
+
+    assert results(tp) == results(torch)

@@ -9,6 +9,7 @@ from tensorplay import (
     _ops,
     _registry,
     _settings,
+    _symbolic,
     _tensor,
     _tensor_flags,
     amp,
@@ -57,7 +58,7 @@ from tensorplay._dtypes import (
     uint32,
     uint64,
 )
-from tensorplay._errors import OutOfMemoryError
+from tensorplay._errors import AcceleratorError, OutOfMemoryError
 from tensorplay._layouts import (
     channels_last,
     channels_last_3d,

@@ -9,6 +9,12 @@ class OutOfMemoryError(RuntimeError):
     __module__ = "tensorplay"
 
 
+class AcceleratorError(RuntimeError):
+    """For a plugin to raise when its device fails."""
+
+    __module__ = "tensorplay"
+
+
 class LinAlgError(RuntimeError):
     """A matrix lacks what an algorithm needs, such as being invertible or positive definite."""
 

@@ -304,3 +304,11 @@ def test_unusual_but_valid_headers():
     assert file.tensors["a"].dtype == "float4_e2m1fn"
     with pytest.raises(TypeError, match="'a': numpy has no dtype float4_e2m1fn"):
         file.get_tensor("a")
+
+
+def test_small_and_large_tensors_load_aligned_and_apart():
+    sizes = [3, 0, 5 * MIB, 1, *[3 * MIB + 1] * 12, 0, 4 * MIB, 7]
+    tensors = {f"t{index}": np.full(size, index, np.uint8) for index, size in enumerate(sizes)}
+    loaded = interop.deserialize(interop.serialize(tensors))
+    assert all(np.array_equal(loaded[name], array) for name, array in tensors.items())
+    assert all(array.ctypes.data % 64 == 0 for array in loaded.values() if array.size)

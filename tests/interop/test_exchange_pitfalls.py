@@ -82,6 +82,15 @@ def test_strided_tensors(source, view):
     check_everywhere(view(make(source, GRID)), view(GRID))
 
 
+@pytest.mark.parametrize("dtype", [np.longlong, np.ulonglong, np.intc])
+def test_other_spellings_of_a_dtype(dtype):
+    with jax.enable_x64():
+        for target in NAMES:
+            assert_exact(
+                interop.convert(aligned(GRID.astype(dtype)), target), target, GRID.astype(dtype)
+            )
+
+
 def test_reversed_paddle_and_expanded_torch_tensors():
     check_everywhere(paddle.to_tensor(GRID)[::-1], GRID[::-1])
     check_everywhere(torch.tensor(GRID)[0].expand(3, 6), GRID[[0, 0, 0]])

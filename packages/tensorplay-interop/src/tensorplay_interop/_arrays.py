@@ -4,9 +4,10 @@ from __future__ import annotations
 
 import ctypes
 import functools
+import itertools
 import math
 import types
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import ml_dtypes
@@ -14,6 +15,8 @@ import numpy as np
 
 ALIGNMENT = 64  # TensorFlow aborts on less, and JAX copies
 _CHUNK_BYTES = 1 << 20
+_HUGE_PAGES_FROM = 4 << 20
+_SLAB_BYTES = 32 << 20
 
 # DLPack's codes for the dtypes that NumPy will not pass, and its code for their stand-ins.
 _DLPACK_CODES = {
@@ -30,6 +33,35 @@ _DLPACK_UNSIGNED = 1
 @functools.cache
 def dtype_named(name: str) -> np.dtype:
     return np.dtype(getattr(ml_dtypes, name) if name in _DLPACK_CODES else name)
+
+
+@functools.cache
+def name_of(dtype: np.dtype) -> str:
+    """``dtype.name`` takes microseconds."""
+    return dtype.name
+
+
+def aligned_blocks(sizes: Iterable[int]) -> Iterator[np.ndarray]:
+    """Aligned bytes of each size, allocated as they are reached.
+
+    Small blocks share an allocation that is large enough for NumPy to ask for huge pages; faulting
+    in small pages takes four times as long as copying into them.
+    """
+    for is_small, run in itertools.groupby(sizes, lambda size: size < _HUGE_PAGES_FROM):
+        spans: list[tuple[int, int]] = []
+        end = 0
+        for size in run:
+            spans.append((end, end + size))
+            end += size + -size % ALIGNMENT
+            if not is_small or end >= _SLAB_BYTES:
+                yield from _carved(spans)
+                spans, end = [], 0
+        yield from _carved(spans)
+
+
+def _carved(spans: list[tuple[int, int]]) -> list[np.ndarray]:
+    slab = aligned_empty((spans[-1][1] if spans else 0,), "uint8")
+    return [slab[start:end] for start, end in spans]
 
 
 def aligned_empty(shape: tuple[int, ...], dtype: str) -> np.ndarray:
@@ -98,7 +130,7 @@ _open_capsule = ctypes.PYFUNCTYPE(ctypes.POINTER(_TensorStart), ctypes.py_object
 
 
 def _plain(array: np.ndarray) -> np.ndarray:
-    return array.view(f"u{array.itemsize}") if array.dtype.name in _DLPACK_CODES else array
+    return array.view(f"u{array.itemsize}") if name_of(array.dtype) in _DLPACK_CODES else array
 
 
 def unlocked(array: np.ndarray) -> np.ndarray:
@@ -113,8 +145,8 @@ def unlocked(array: np.ndarray) -> np.ndarray:
 def to_dlpack(array: np.ndarray) -> Any:
     """An unversioned capsule, which every framework takes, over an array of any dtype."""
     capsule = _plain(unlocked(array)).__dlpack__()
-    if array.dtype.name in _DLPACK_CODES:
-        _open_capsule(capsule, b"dltensor").contents.code = _DLPACK_CODES[array.dtype.name]
+    if code := _DLPACK_CODES.get(name_of(array.dtype)):
+        _open_capsule(capsule, b"dltensor").contents.code = code
     return capsule
 
 

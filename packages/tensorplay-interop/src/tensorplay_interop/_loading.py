@@ -6,6 +6,8 @@ import os
 from collections.abc import Iterator
 from typing import Any, Self
 
+import numpy as np
+
 from tensorplay_interop import _arrays, _codec, _registry, _tensors, _trees
 from tensorplay_interop.plugins import Framework
 
@@ -26,30 +28,34 @@ class TensorFile:
         """Read one tensor into memory of its own. A nested tensor's name is dotted."""
         if name not in self._reader.tensors:
             raise KeyError(f"there is no tensor named {name!r}")
-        return self._read(name, _registry.named(backend), narrow)
+        (tensor,) = self._read([name], _registry.named(backend), narrow)
+        return tensor
 
     def to_tensors(self, backend: str = "numpy", *, narrow: bool = False) -> dict[Any, Any]:
         """Read every tensor, with the nesting and the ties that they were saved with."""
         target, names = _registry.named(backend), self._reader.tensors
         skeleton = None if self._outline is None else _trees.skeleton(self._outline, names)
+        ties = {name: self._reader.tie(name) for name in names}
+        untied = self._read([name for name in names if ties[name] is None], target, narrow)
         loaded: dict[str, Any] = {}
-        for name in names:
-            first = self._reader.tie(name)
-            loaded[name] = self._read(name, target, narrow) if first is None else loaded[first]
+        for name, first in ties.items():
+            loaded[name] = next(untied) if first is None else loaded[first]
         if skeleton is None:
             return loaded
         return _trees.map_leaves(lambda name, _: loaded[name], skeleton)
 
-    def _read(self, name: str, target: Framework, narrow: bool) -> Any:
-        info = self._reader.tensors[name]
-        with _tensors.naming(name):
-            _tensors.check_dtype(target, info.dtype)
-            array = _arrays.aligned_empty(info.shape, info.dtype)
-            memory = _arrays.as_bytes(array)
-            self._reader.read_into(name, memory)
-            if info.dtype == "bool":
-                array[...] = memory.reshape(info.shape)  # kernels count on 0 or 1
-            return target.from_numpy(_tensors.fitted(array, target, narrow, name))
+    def _read(self, names: list[str], target: Framework, narrow: bool) -> Iterator[Any]:
+        infos = [self._reader.tensors[name] for name in names]
+        blocks = _arrays.aligned_blocks(info.nbytes for info in infos)
+        for name, info, memory in zip(names, infos, blocks, strict=True):
+            with _tensors.naming(name):
+                _tensors.check_dtype(target, info.dtype)
+                self._reader.read_into(name, memory)
+                if info.dtype == "bool":
+                    np.minimum(memory, 1, out=memory)  # kernels count on 0 or 1
+                array = np.ndarray(info.shape, _arrays.dtype_named(info.dtype), memory)
+                tensor = target.from_numpy(_tensors.fitted(array, target, narrow, name))
+            yield tensor
 
     def __iter__(self) -> Iterator[str]:
         return iter(self.tensors)

@@ -2,11 +2,10 @@
 
 from __future__ import annotations
 
-import contextlib
 import os
 import sys
 import warnings
-from collections.abc import Iterator
+from typing import Any
 
 import numpy as np
 
@@ -20,17 +19,19 @@ def label(name: str | None) -> str:
     return "the tensor" if name is None else f"tensor {name!r}"
 
 
-@contextlib.contextmanager
-def naming(name: str | None) -> Iterator[None]:
-    """Make an error say which tensor it concerns."""
-    try:
-        yield
-    except Exception as error:
-        if type(error) in (TypeError, ValueError, RuntimeError):
-            error.args = (f"{label(name)}: {error}",)
-        else:
-            error.add_note(f"while handling {label(name)}")
-        raise
+class naming:
+    """Makes an error inside the block say which tensor it concerns."""
+
+    def __init__(self, name: str | None) -> None:
+        self._name = name
+
+    def __enter__(self) -> None: ...
+
+    def __exit__(self, kind: type | None, error: Any, traceback: object) -> None:
+        if kind in (TypeError, ValueError, RuntimeError):
+            error.args = (f"{label(self._name)}: {error}",)
+        elif isinstance(error, Exception):
+            error.add_note(f"while handling {label(self._name)}")
 
 
 def owner(value: object) -> Framework:
@@ -54,7 +55,7 @@ def check_dtype(target: Framework, dtype: str) -> None:
 
 def fitted(array: np.ndarray, target: Framework, narrow: bool, name: str | None) -> np.ndarray:
     """The array itself, or an aligned copy in the dtype that the target holds in place of its."""
-    dtype = array.dtype.name
+    dtype = _arrays.name_of(array.dtype)
     substitute = target.substitute(dtype)
     if substitute is None:
         return array

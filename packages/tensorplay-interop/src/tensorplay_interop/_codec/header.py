@@ -143,7 +143,7 @@ def parse(raw: bytes | bytearray, total: int) -> tuple[dict[str, TensorInfo], di
 class _Scanner:
     """Parses a member at a time: ``json.loads`` would build gigabytes from a crafted header."""
 
-    _SPACE = re.compile(r"[ \t\r\n]*")
+    _SPACE = re.compile(r"[ \t\r\n]+")
 
     def __init__(self, text: str) -> None:
         self._text, self._at = text, 0
@@ -158,7 +158,8 @@ class _Scanner:
         return fields
 
     def _skip_space(self) -> None:
-        self._at = self._SPACE.match(self._text, self._at).end()  # type: ignore[union-attr]
+        if space := self._SPACE.match(self._text, self._at):
+            self._at = space.end()
 
     def _error(self, wanted: str) -> FormatError:
         found = self._text[self._at : self._at + 20]

@@ -70,7 +70,8 @@ def _plan(
         yield memoryview(head)
         for tensor in listed:
             missing = expected = infos[tensor.name].nbytes
-            for view in map(memoryview, tensor.chunks()):
+            for chunk in tensor.chunks():
+                view = memoryview(chunk)
                 missing -= view.nbytes
                 if view.nbytes and missing >= 0:
                     yield view.cast("B")

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import importlib
 import sys
 from collections.abc import Hashable
@@ -14,7 +15,7 @@ from tensorplay_interop.plugins import DTYPES, Framework, is_instance
 
 
 class _TorchApi(Framework):
-    @property
+    @functools.cached_property
     def _module(self) -> Any:
         return importlib.import_module(self.name)
 
@@ -30,10 +31,14 @@ class _TorchApi(Framework):
             raise ValueError("a tensor on the meta device has no values")
         if isinstance(tensor, self._module.nn.parameter.UninitializedTensorMixin):
             raise ValueError("it is uninitialized; run its lazy module once first")
-        return str(tensor.dtype).rpartition(".")[2], tuple(tensor.shape)
+        return self._dtype_name(tensor), tuple(tensor.shape)
+
+    @staticmethod
+    def _dtype_name(tensor: Any) -> str:
+        return str(tensor.dtype).rpartition(".")[2]
 
     def export_obstacle(self, tensor: Any) -> str | None:
-        if tensor.device.type != "cpu":
+        if not tensor.is_cpu:
             return f"it is on {tensor.device}"
         if tensor.is_conj() or tensor.is_neg():
             return "it is a conjugated or negated view"
@@ -61,7 +66,7 @@ class _TorchApi(Framework):
         if not address or not tensor.numel():
             return id(tensor)
         view = tuple(tensor.shape), tensor.stride(), tensor.is_conj(), tensor.is_neg()
-        return str(tensor.device), address, tensor.dtype, view
+        return tensor.device, address, tensor.dtype, view
 
 
 class TensorPlay(_TorchApi):
@@ -82,7 +87,7 @@ class Torch(_TorchApi):
     def __init__(self, tensorplay: TensorPlay) -> None:
         self._tensorplay = tensorplay
 
-    @property
+    @functools.cached_property
     def dtypes(self) -> frozenset[str]:  # type: ignore[override]
         return frozenset(name for name in DTYPES if hasattr(self._module, name))
 
@@ -97,7 +102,7 @@ class Torch(_TorchApi):
     def to_numpy(self, tensor: Any) -> np.ndarray:
         # Tensor.numpy() would change its input, by making the storage unresizable for good.
         capsule = self._module.to_dlpack(self._on_host(tensor))
-        return _arrays.from_dlpack(capsule, self.describe(tensor)[0])
+        return _arrays.from_dlpack(capsule, self._dtype_name(tensor))
 
     def lend(self, tensor: Any) -> np.ndarray:
         # Here that is wanted: resize_() would otherwise free the memory under the borrower.
@@ -107,4 +112,7 @@ class Torch(_TorchApi):
         return self.to_numpy(host)
 
     def from_numpy(self, array: np.ndarray) -> Any:
+        # This is quicker than DLPack, but lacks the types of ml_dtypes and C's long long.
+        if array.dtype.isbuiltin == 1 and array.dtype.char not in "qQ":
+            return self._module.from_numpy(_arrays.unlocked(array))
         return self._module.from_dlpack(_arrays.to_dlpack(array))

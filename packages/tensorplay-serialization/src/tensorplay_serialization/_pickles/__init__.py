@@ -1,0 +1,1 @@
+"""Reading and writing the pickles inside PyTorch and Paddle files."""

@@ -13,12 +13,20 @@ from tensorplay_serialization._checkpoints import (
 )
 from tensorplay_serialization._errors import CheckpointError, ChecksumError
 from tensorplay_serialization._format import Format, LoadOptions, SaveOptions
+from tensorplay_serialization._formats.pytorch_zip import get_unsafe_globals_in_checkpoint
 from tensorplay_serialization._locations import (
     default_restore_location,
     location_tag,
     register_package,
     resolve_map_location,
 )
+from tensorplay_serialization._pickles.allowed import (
+    add_safe_globals,
+    clear_safe_globals,
+    get_safe_globals,
+    safe_globals,
+)
+from tensorplay_serialization._pickles.placeholder import Placeholder
 from tensorplay_serialization._settings import (
     LoadEndianness,
     get_crc32_options,
@@ -48,19 +56,25 @@ __all__ = [
     "Format",
     "LoadEndianness",
     "LoadOptions",
+    "Placeholder",
     "SaveOptions",
     "Source",
     "StorageType",
+    "add_safe_globals",
+    "clear_safe_globals",
     "default_restore_location",
     "get_crc32_options",
     "get_default_load_endianness",
     "get_default_mmap_options",
+    "get_safe_globals",
+    "get_unsafe_globals_in_checkpoint",
     "inspect_checkpoint",
     "load",
     "location_tag",
     "normalize_storage_type",
     "register_package",
     "resolve_map_location",
+    "safe_globals",
     "save",
     "set_crc32_options",
     "set_default_load_endianness",

@@ -32,7 +32,14 @@ def _header(head: bytes) -> tuple[tuple[int, ...], bool, Any, int]:
             is_first = format.read_magic(file) == (1, 0)
             read = format.read_array_header_1_0 if is_first else format.read_array_header_2_0
             shape, fortran, dtype = read(file)
-    except (ValueError, TypeError, LookupError, SyntaxError, RecursionError, tokenize.TokenError) as error:
+    except (
+        ValueError,
+        TypeError,
+        LookupError,
+        SyntaxError,
+        RecursionError,
+        tokenize.TokenError,
+    ) as error:
         raise CheckpointError(f"the array's header is damaged: {brief(str(error))}") from None
     if min(shape, default=0) < 0 or math.prod(size or 1 for size in shape) >= 2**59:
         raise CheckpointError(f"an array cannot have the shape {brief(shape)}")

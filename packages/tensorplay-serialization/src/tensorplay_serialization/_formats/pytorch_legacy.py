@@ -67,7 +67,9 @@ def _data(source: Source, file: Cursor, dtype: Any, options: LoadOptions) -> Unt
 
 def _part(storage: UntypedStorage, dtype: Any, offset: Any, numel: Any) -> UntypedStorage:
     """A slice of a CPU storage, in the same memory."""
-    start, size = (count * (dtype or tp.uint8).itemsize for count in tensors.counts((offset, numel)))
+    start, size = (
+        count * (dtype or tp.uint8).itemsize for count in tensors.counts((offset, numel))
+    )
     if start + size > storage.nbytes():
         raise CheckpointError(f"a slice at {offset} of {numel} elements is outside its storage")
     return UntypedStorage._borrow(_memory.view_of(storage)[start : start + size])
@@ -163,7 +165,9 @@ class TorchTar(Format):
                 raise CheckpointError(f"the tar archive is damaged at {brief(member.name)}")
             starts[member.name] = member.offset_data
         if not starts.keys() >= {"storages", "tensors", "pickle"}:
-            raise CheckpointError(f"this tar archive is not a checkpoint; it holds {brief([*starts])}")
+            raise CheckpointError(
+                f"this tar archive is not a checkpoint; it holds {brief([*starts])}"
+            )
         return starts
 
     def _storages(self, source: Source, file: Cursor, options: LoadOptions) -> dict[int, Any]:

@@ -125,7 +125,9 @@ class TorchZip(Format):
         if options.byteorder_record:
             add("byteorder", sys.byteorder.encode())
         for key, (storage, _) in enumerate(storages):
-            archive.add(f"archive/data/{key}", storage.nbytes(), writing.blocks_of(storage, options))
+            archive.add(
+                f"archive/data/{key}", storage.nbytes(), writing.blocks_of(storage, options)
+            )
         add("version", b"3\n")
         return archive.finish()
 

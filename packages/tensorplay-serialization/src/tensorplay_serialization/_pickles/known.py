@@ -17,8 +17,8 @@ from tensorplay.nn import Parameter
 from tensorplay_serialization import _limits
 from tensorplay_serialization._pickles import arrays, tensors
 from tensorplay_serialization._pickles.placeholder import Placeholder
-from tensorplay_serialization._storage_types import DTYPE_NAMES, StorageType
 from tensorplay_serialization._pickles.tensors import counts, expect
+from tensorplay_serialization._storage_types import DTYPE_NAMES, StorageType
 
 #: Hashing a tuple recurses in C without a limit, and visits a shared item once per mention.
 MAX_KEY_ITEMS = 256

@@ -177,7 +177,9 @@ def quantized(
 
 def meta(dtype: Any, size: Any, stride: Any, grad: Any) -> Tensor:
     expect(dtype, tp.dtype, "a dtype that TensorPlay has")
-    return _flagged(tp.empty_strided(counts(size), counts(stride), dtype=dtype, device="meta"), grad)
+    return _flagged(
+        tp.empty_strided(counts(size), counts(stride), dtype=dtype, device="meta"), grad
+    )
 
 
 def from_host(place: Any, data: Any, dtype: Any, device: Any, grad: Any) -> Tensor:

@@ -78,7 +78,11 @@ def _tensor(tensor: Tensor) -> _Call:
     cls, state = type(tensor), getattr(tensor, "__dict__", None)
     if cls is Parameter:
         args = _plain_tensor(tensor, False), tensor.requires_grad, _NO_HOOKS
-        return _rebuild("parameter_with_state", *args, state) if state else _rebuild("parameter", *args)
+        return (
+            _rebuild("parameter_with_state", *args, state)
+            if state
+            else _rebuild("parameter", *args)
+        )
     plain = _plain_tensor(tensor, tensor.requires_grad)
     if cls is Tensor and not state:
         return plain
@@ -192,7 +196,11 @@ class Pickler(_Base):
 
 def pickled(obj: Any, options: SaveOptions, *suffix: Any) -> tuple[bytes, list[_Stored]]:
     """An object's pickle and its storages, for either of PyTorch's formats."""
-    if options.metadata or options.checksum == "sha256" or options.alignment != SaveOptions.alignment:
+    if (
+        options.metadata
+        or options.checksum == "sha256"
+        or options.alignment != SaveOptions.alignment
+    ):
         raise ValueError(
             "PyTorch's format has no place for metadata, SHA-256 checksums or another alignment; "
             "save to a path that ends in .mega"

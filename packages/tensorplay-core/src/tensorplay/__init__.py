@@ -105,6 +105,7 @@ if _typing.TYPE_CHECKING:
         cpu,
         cuda,
         fft,
+        interop,
         jit,
         linalg,
         masked,

@@ -29,7 +29,7 @@ wheels: dist/wheels/.built
 
 dist/wheels/.built: $(SOURCES) pyproject.toml | $(BIN)/pip
 	rm -rf dist/wheels
-	$(BIN)/pip wheel --quiet --no-deps --wheel-dir dist/wheels --config-settings build-dir=$(CURDIR)/build/wheel ./$(CORE)
+	$(BIN)/pip wheel --quiet --no-deps --wheel-dir dist/wheels ./$(CORE)
 	$(BIN)/pip wheel --quiet --no-deps --wheel-dir dist/wheels . $(PURE:%=./%)
 	touch $@
 

@@ -15,7 +15,7 @@ class LoadOptions:
     """The arguments of ``load`` and the settings in force, already checked."""
 
     #: Takes each filled CPU storage and its saved tag, such as "cpu", to the storage to use. It
-    #: applies ``map_location`` and the deserializers. Call it once for each, on the caller's thread.
+    #: applies ``map_location`` and the deserializers. Call it once each, on the caller's thread.
     restore: Restore = dataclasses.field(default_factory=lambda: restorer(None))
     #: Whether to use ``Source.mapped`` where the data allow it.
     mmap: bool = False

@@ -7,6 +7,7 @@ from typing import Any
 
 import tensorplay as tp
 from tensorplay import _C, Tensor, UntypedStorage, _devices
+from tensorplay_serialization._errors import brief
 
 try:
     from zlib_ng.zlib_ng import crc32  # several times faster than zlib's
@@ -31,6 +32,12 @@ def zeros(nbytes: int) -> UntypedStorage:
 def view_of(storage: UntypedStorage) -> memoryview:
     """The bytes of a CPU storage. Use this, since ``memoryview(storage)`` forbids resizing it."""
     return memoryview(storage) if storage.nbytes() else memoryview(bytearray())
+
+
+def dtype_named(name: str, owner: str) -> tp.dtype:
+    if name not in tp._dtypes.BY_NAME:
+        raise NotImplementedError(f"tensor {brief(owner)} is {name}, which TensorPlay lacks")
+    return tp._dtypes.BY_NAME[name]
 
 
 def dense(storage: UntypedStorage, dtype: tp.dtype, shape: Sequence[int]) -> Tensor:

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import sys
+import weakref
 from typing import Any
 
 import tensorplay as tp
@@ -12,6 +14,35 @@ from tensorplay._registry import extends
 
 def as_bytes(storage: UntypedStorage) -> Tensor:
     return _C.from_storage(storage, _dtypes.uint8, 0, (storage.nbytes(),), (1,))
+
+
+class _Loan(list[UntypedStorage]):
+    """A storage that is lent, and the memory that it has since moved out of."""
+
+
+def lend(storage: Any) -> memoryview:
+    """A CPU storage's bytes. Unlike ``memoryview(storage)``, this leaves it resizable."""
+    import ctypes
+
+    if not storage._address:
+        raise TypeError(f"a storage on device {storage.device} has no host memory to lend")
+    if (loan := _loan_of(storage)) is None:
+        loan = _Loan([storage])
+        storage._loan = weakref.ref(loan)
+    # One array type for every size, since making a type is slow.
+    array: Any = (ctypes.c_char * (sys.maxsize // 2)).from_address(storage._address)
+    array.loan = loan
+    return memoryview(array).cast("B")[: storage.nbytes()]
+
+
+def _loan_of(storage: Any) -> _Loan | None:
+    return storage._loan() if hasattr(storage, "_loan") else None
+
+
+def keep_if_lent(storage: UntypedStorage, old: UntypedStorage) -> None:
+    """Call when ``old`` has taken over a storage's memory, which lent views still point at."""
+    if (loan := _loan_of(storage)) is not None:
+        loan.append(old)
 
 
 def _restore(data: bytes, device: Any) -> UntypedStorage:
@@ -54,6 +85,7 @@ class _StorageMethods:
         fresh, kept = UntypedStorage(size, device=self.device), min(size, self.nbytes())
         as_bytes(fresh)[:kept].copy_(as_bytes(self)[:kept])
         self._swap(fresh)
+        keep_if_lent(self, fresh)
         return self
 
     def copy_(self: Any, source: UntypedStorage, non_blocking: bool = False) -> UntypedStorage:

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 import tensorplay as tp
-from tensorplay import _C, Tensor, UntypedStorage, _devices
+from tensorplay import _C, Tensor, UntypedStorage, _devices, _storage
 from tensorplay_serialization._errors import brief
 
 try:
@@ -31,7 +31,7 @@ def zeros(nbytes: int) -> UntypedStorage:
 
 def view_of(storage: UntypedStorage) -> memoryview:
     """The bytes of a CPU storage. Use this, since ``memoryview(storage)`` forbids resizing it."""
-    return memoryview(storage) if storage.nbytes() else memoryview(bytearray())
+    return _storage.lend(storage) if storage.nbytes() else memoryview(bytearray())
 
 
 def dtype_named(name: str, owner: str) -> tp.dtype:
@@ -46,7 +46,7 @@ def dense(storage: UntypedStorage, dtype: tp.dtype, shape: Sequence[int]) -> Ten
     for size in reversed(shape):
         strides.append(step)
         step *= size or 1
-    return _C.from_storage(storage, dtype, 0, shape, strides[::-1])
+    return _C.from_storage(storage, dtype, 0, tuple(shape), tuple(strides[::-1]))
 
 
 def swap_bytes(storage: UntypedStorage, dtype: tp.dtype) -> None:

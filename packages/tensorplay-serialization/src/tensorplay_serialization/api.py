@@ -13,6 +13,7 @@ from tensorplay_serialization._checkpoints import (
 )
 from tensorplay_serialization._errors import CheckpointError, ChecksumError
 from tensorplay_serialization._format import Format, LoadOptions, SaveOptions
+from tensorplay_serialization._formats.mega import parse_mega_header
 from tensorplay_serialization._formats.pytorch_zip import get_unsafe_globals_in_checkpoint
 from tensorplay_serialization._locations import (
     default_restore_location,
@@ -20,6 +21,7 @@ from tensorplay_serialization._locations import (
     register_package,
     resolve_map_location,
 )
+from tensorplay_serialization._mega.conversion import convert_model, convert_to_mega
 from tensorplay_serialization._pickles.allowed import (
     add_safe_globals,
     clear_safe_globals,
@@ -62,6 +64,8 @@ __all__ = [
     "StorageType",
     "add_safe_globals",
     "clear_safe_globals",
+    "convert_model",
+    "convert_to_mega",
     "default_restore_location",
     "get_crc32_options",
     "get_default_load_endianness",
@@ -72,6 +76,7 @@ __all__ = [
     "load",
     "location_tag",
     "normalize_storage_type",
+    "parse_mega_header",
     "register_package",
     "resolve_map_location",
     "safe_globals",

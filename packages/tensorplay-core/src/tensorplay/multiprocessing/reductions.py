@@ -8,7 +8,7 @@ import weakref
 from multiprocessing.reduction import ForkingPickler
 from typing import Any
 
-from tensorplay import Tensor, UntypedStorage, _shared_memory
+from tensorplay import Tensor, UntypedStorage, _shared_memory, _storage
 from tensorplay.multiprocessing import _files
 from tensorplay.nn.parameter import Parameter
 
@@ -37,6 +37,7 @@ def _storage_over(hold: _files.Hold, moving: UntypedStorage | None = None) -> Un
         # Queues pickle in threads of their own, while others may compute with or send the storage.
         while _hold_of(moving) is None:
             if moving._move_to(storage):
+                _storage.keep_if_lent(moving, storage)
                 _storages[key] = moving
                 break
             time.sleep(1e-4)

@@ -20,6 +20,13 @@ from tensorplay_interop import PortError, port_weights
 built_once = functools.cache(build)
 
 
+@pytest.fixture(autouse=True, scope="module")
+def quick_compilation():
+    jax.config.update("jax_disable_most_optimizations", True)
+    yield
+    jax.config.update("jax_disable_most_optimizations", False)
+
+
 def assert_close(target, source):
     np.testing.assert_allclose(target.output(), source.output(), rtol=1e-4, atol=1e-4)
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import importlib
 import os
 import sys
 import warnings
@@ -81,25 +82,49 @@ def _check_commands(offered: list[tuple[str, Any]]) -> None:
             raise ValueError(f"there is already a command named {name!r}")
 
 
-def _may_have_plugins() -> bool:
-    """Whether to pay for importlib.metadata, which would double the time of a bare import."""
+def _listed_in(path: str) -> list[tuple[str, str]]:
+    """The names and targets under our group in an entry_points.txt, if there is one."""
+    try:
+        with open(path, encoding="utf-8", errors="replace") as file:
+            lines = [line.strip() for line in file]
+    except OSError:
+        return []
+    found, section = [], ""
+    for line in lines:
+        if line.startswith("["):
+            section = line.strip("[]")
+        elif section == _GROUP and line and not line.startswith("#"):
+            name, _, target = line.partition("=")
+            found.append((name.strip(), target))
+    return found
+
+
+def _entry_points() -> list[tuple[str, str]]:
+    """Read by hand, because importlib.metadata would double the time of a bare import."""
+    by_package: dict[str, list[tuple[str, str]]] = {}
     for folder in sys.path:
         try:
             names = os.listdir(folder or ".")
-        except NotADirectoryError:
-            return True  # an archive
+        except NotADirectoryError:  # an archive
+            from importlib.metadata import entry_points
+
+            return [(entry.name, entry.value) for entry in entry_points(group=_GROUP)]
         except OSError:
             continue
-        for name in names:
-            if not name.endswith((".dist-info", ".egg-info")):
-                continue
-            try:
-                with open(os.path.join(folder, name, "entry_points.txt"), "rb") as file:
-                    if f"[{_GROUP}]".encode() in file.read():
-                        return True
-            except OSError:
-                continue
-    return False
+        for name in sorted(names):
+            if name.endswith((".dist-info", ".egg-info")):
+                package = name.rpartition(".")[0].partition("-")[0].replace(".", "_").lower()
+                listed = _listed_in(os.path.join(folder, name, "entry_points.txt"))
+                by_package.setdefault(package, listed)
+    return [entry for listed in by_package.values() for entry in listed]
+
+
+def _imported(target: str) -> object:
+    module, _, attributes = target.partition("[")[0].partition(":")
+    found = importlib.import_module(module.strip())
+    for name in filter(None, attributes.strip().split(".")):
+        found = getattr(found, name)
+    return found
 
 
 def register_builtin() -> None:
@@ -107,13 +132,9 @@ def register_builtin() -> None:
 
 
 def register_installed() -> None:
-    if not _may_have_plugins():
-        return
-    from importlib.metadata import entry_points
-
-    for entry in entry_points(group=_GROUP):
+    for name, target in _entry_points():
         try:
-            register(entry.load(), entry.name)
+            register(_imported(target), name)
         except Exception as error:
-            _failures[entry.name] = error
-            warnings.warn(f"TensorPlay plugin {entry.name!r} was skipped: {error!r}", stacklevel=2)
+            _failures[name] = error
+            warnings.warn(f"TensorPlay plugin {name!r} was skipped: {error!r}", stacklevel=2)

@@ -172,3 +172,14 @@ def atomic_file(path: str | os.PathLike[str]) -> Iterator[BinaryIO]:
         with contextlib.suppress(OSError):
             os.unlink(draft)
         raise
+    _sync_folder(os.path.dirname(final))
+
+
+def _sync_folder(folder: str) -> None:
+    """Make a rename outlast a power cut. Not every system can open or sync a folder."""
+    with contextlib.suppress(OSError):
+        descriptor = os.open(folder, os.O_RDONLY)
+        try:
+            os.fsync(descriptor)
+        finally:
+            os.close(descriptor)

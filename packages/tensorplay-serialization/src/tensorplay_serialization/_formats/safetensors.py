@@ -93,6 +93,8 @@ class Safetensors(Format):
         return found
 
     def save(self, obj: Any, stream: Any, options: SaveOptions) -> None:
+        if options.alignment != SaveOptions.alignment:
+            raise ValueError(f"safetensors allows no padding, so no alignment={options.alignment}")
         tensors = _outgoing(obj, options.skip_data)
         given = {str(key): str(value) for key, value in (options.metadata or {}).items()}
         if CHECKSUMS in given:

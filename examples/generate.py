@@ -1,6 +1,6 @@
 """Continue a prompt with a pretrained GPT-2, by default distilgpt2, using a key-value cache.
 
-Needs huggingface_hub, safetensors, numpy and tokenizers. The first run downloads 350 MB.
+Needs huggingface_hub and tokenizers. The first run downloads 350 MB.
 """
 
 import argparse
@@ -13,7 +13,6 @@ from pathlib import Path
 from typing import Any
 
 from huggingface_hub import hf_hub_download
-from safetensors.numpy import load_file
 from tokenizers import Tokenizer
 
 import tensorplay as tp
@@ -132,11 +131,11 @@ def load(name: str) -> tuple[GPT2, Tokenizer]:
         if config.get(setting, supported) != supported:
             raise ValueError(f"its {setting} is {config[setting]!r}, and not {supported!r}")
     model = GPT2(config)
-    arrays = load_file(fetch(name, "model.safetensors"))
-    prefix = "transformer." if "transformer.wte.weight" in arrays else ""
+    saved = tp.load(name if Path(name).is_dir() else fetch(name, "model.safetensors"))
+    prefix = "transformer." if "transformer.wte.weight" in saved else ""
     weights = {}
     for key in model.state_dict():
-        weight = tp.from_numpy(arrays.pop(prefix + key)).float()
+        weight = saved.pop(prefix + key).float()
         # The checkpoint holds each Linear's matrix as (inputs, outputs).
         transposed = isinstance(model.get_submodule(key.rpartition(".")[0]), nn.Linear)
         weights[key] = weight.t().contiguous() if transposed else weight

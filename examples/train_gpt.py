@@ -1,15 +1,19 @@
 """Train a small character-level GPT, then print a sample of its writing.
 
 By default it learns from the help topics that ship with Python, in about a minute on two cores.
+With --checkpoint it saves as it goes, and the same command later continues the run, bit for bit.
 """
 
 import argparse
 import codecs
+import hashlib
 import math
+import pickle
 import sys
 import time
 import unicodedata
 from pathlib import Path
+from typing import Any
 
 from tqdm import tqdm
 
@@ -119,13 +123,54 @@ def learning_rate(step: int, steps: int) -> float:
     return LEARNING_RATE * warm_up * (0.55 + 0.45 * math.cos(math.pi * step / steps))
 
 
-def train(model: GPT, tokens: Tensor, steps: int) -> None:
+class Checkpoint:
+    """A file with all that a run needs to go on. `settings` tell one run from another."""
+
+    def __init__(
+        self, path: Path, model: GPT, optimizer: tp.optim.Optimizer, settings: dict[str, Any]
+    ) -> None:
+        self.path, self.model, self.optimizer, self.settings = path, model, optimizer, settings
+
+    def save(self, step: int) -> None:
+        state = {
+            "settings": self.settings,
+            "step": step,
+            "model": self.model.state_dict(),
+            "optimizer": self.optimizer.state_dict(),
+            "random": tp.get_rng_state(),
+        }
+        tp.save(state, self.path)
+
+    def resume(self) -> int:
+        """Restore the run, and return its step. A new run is saved, to find a bad path early."""
+        if not self.path.exists():
+            self.save(0)
+            return 0
+        state = tp.load(self.path, map_location="cpu")
+        if not isinstance(state, dict) or "settings" not in state:
+            raise ValueError("this script did not write it")
+        for name, value in self.settings.items():
+            if state["settings"].get(name) != value:
+                raise ValueError(f"its run has {name} {state['settings'].get(name)}, not {value}")
+        self.model.load_state_dict(state["model"])
+        self.optimizer.load_state_dict(state["optimizer"])
+        tp.set_rng_state(state["random"])
+        return state["step"]
+
+
+def train(
+    model: GPT,
+    optimizer: tp.optim.Optimizer,
+    tokens: Tensor,
+    done: int,
+    steps: int,
+    checkpoint: Checkpoint | None,
+) -> None:
     split = len(tokens) - len(tokens) // 10
     training, held_out = tokens[:split], tokens[split:]
-    optimizer = tp.optim.AdamW(model.parameters(), betas=(0.9, 0.99))
     report_at = {math.ceil(steps * part / REPORTS) for part in range(1, REPORTS + 1)}
-    print(f"step {0:5}: validation loss {validation_loss(model, held_out):.3f}", flush=True)
-    progress = tqdm(range(1, steps + 1), unit="step", leave=False)
+    print(f"step {done:5}: validation loss {validation_loss(model, held_out):.3f}", flush=True)
+    progress = tqdm(range(done + 1, steps + 1), unit="step", leave=False)
     for step in progress:
         optimizer.param_groups[0]["lr"] = learning_rate(step, steps)
         loss = loss_at(model, training, tp.randint(split - CONTEXT, (BATCH,)))
@@ -136,6 +181,8 @@ def train(model: GPT, tokens: Tensor, steps: int) -> None:
         progress.set_postfix(loss=f"{loss.item():.3f}", refresh=False)
         if step in report_at:
             progress.write(f"step {step:5}: validation loss {validation_loss(model, held_out):.3f}")
+            if checkpoint:
+                checkpoint.save(step)
 
 
 @tp.no_grad()
@@ -154,6 +201,7 @@ def main() -> None:
     parser.add_argument("--encoding", help="of FILE; default: UTF-8, or by its byte-order mark")
     parser.add_argument("--device", default="cpu", help="default: %(default)s")
     parser.add_argument("--seed", type=int, default=0, help="default: %(default)s")
+    parser.add_argument("--checkpoint", type=Path, help="where to save, and to resume from")
     args = parser.parse_args()
     if args.steps < 1:
         parser.error(f"--steps must be at least 1, but got {args.steps}")
@@ -178,8 +226,19 @@ def main() -> None:
     size = sum(parameter.numel() for parameter in model.parameters())
     print(f"{len(text):,} characters, {len(alphabet)} distinct; {size:,} parameters")
 
+    optimizer = tp.optim.AdamW(model.parameters(), betas=(0.9, 0.99))
+    checkpoint, done = None, 0
+    if args.checkpoint:
+        digest = hashlib.sha256(text.encode(errors="surrogatepass")).hexdigest()
+        settings = {"--steps": args.steps, "--seed": args.seed, "the text of SHA-256": digest}
+        checkpoint = Checkpoint(args.checkpoint, model, optimizer, settings)
+        try:
+            done = checkpoint.resume()
+        except (OSError, TypeError, ValueError, pickle.UnpicklingError) as error:
+            parser.error(f"cannot use --checkpoint {args.checkpoint}: {error}")
+
     start = time.perf_counter()
-    train(model, tokens, args.steps)
+    train(model, optimizer, tokens, done, args.steps, checkpoint)
     print(f"trained in {time.perf_counter() - start:.1f} s", file=sys.stderr)
     written = "".join(alphabet[number] for number in sample(model, tokens[:CONTEXT], 400))
     # The text may hold control codes, or characters that this terminal cannot encode.

@@ -66,6 +66,29 @@ def test_a_seed_repeats_the_run(train_gpt, run, tmp_path):
     assert set(outputs[0].partition("Sample:\n")[2]) <= set(TEXT)
 
 
+@pytest.mark.parametrize("suffix", [".pt", ".mega"])
+def test_a_resumed_run_continues_bit_for_bit(train_gpt, run, tmp_path, monkeypatch, suffix):
+    text, whole, cut = tmp_path / "text.txt", tmp_path / f"whole{suffix}", tmp_path / f"cut{suffix}"
+    text.write_text(TEXT, encoding="utf-8")
+    monkeypatch.setattr(train_gpt, "sample", lambda *_: tp.randint(9, (40,)).tolist())
+    options = "--text", text, "--steps", 4, "--checkpoint"
+    expected = run(train_gpt, *options, whole)
+
+    def interrupt(step, steps, rate=train_gpt.learning_rate):
+        if step == 3:
+            raise KeyboardInterrupt
+        return rate(step, steps)
+
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(train_gpt, "learning_rate", interrupt)
+        run(train_gpt, *options, cut)
+    assert tp.load(cut)["step"] == 2
+    resumed = run(train_gpt, *options, cut).rpartition("parameters\n")[2]
+    assert resumed == expected[expected.index("step     2") :]
+    assert cut.read_bytes() == whole.read_bytes()
+    assert "--seed 0, not 1" in run(train_gpt, *options, cut, "--seed", 1, refused=True)
+
+
 @pytest.mark.parametrize("newline", ["\n", "\r\n", "\r"])
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-32", "cp1252"])
 def test_text_is_read_however_it_was_saved(train_gpt, tmp_path, encoding, newline):

@@ -176,6 +176,8 @@ class Pickler(_Base):
             super().memoize(obj)
 
     def _persistent_id(self, stored: _Stored) -> tuple[Any, ...]:
+        if not self.proto:
+            raise ValueError("pickle_protocol 0 cannot refer to tensor data; use 2 or higher")
         storage, dtype = stored
         cls = _Global("torch.storage", "UntypedStorage")
         if dtype is not None:

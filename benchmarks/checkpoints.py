@@ -93,7 +93,10 @@ def scaling(folder: Path, args: argparse.Namespace) -> None:
         state, cells = {f"t{n}": tp.ones(4) for n in range(count)}, []
         for suffix in SUFFIXES:
             path = folder / f"many{suffix}"
-            runs = {"save": lambda s=state, p=path: tp.save(s, p), "load": lambda p=path: tp.load(p)}
+            runs = {
+                "save": lambda s=state, p=path: tp.save(s, p),
+                "load": lambda p=path: tp.load(p),
+            }
             save, load = (seconds / count * 1e6 for seconds in best(args.repeats, runs).values())
             cells.append(f"{suffix} {save:5.0f} {load:5.0f}")
         print(f"  {count:7,}", *cells, sep="   ")

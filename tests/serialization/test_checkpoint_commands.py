@@ -73,7 +73,11 @@ def test_diff_names_each_difference(run):
     tp.save(changed | shared, "b.pt")
     assert run("diff a.pt a.pt") == "0 of 7 values differ\n"
     printed = run("diff a.pt b.pt", 1)
-    assert [line.partition(":")[0] for line in printed.splitlines()[:-1]] == [*weights(), "old", "step"]
+    assert [line.partition(":")[0] for line in printed.splitlines()[:-1]] == [
+        *weights(),
+        "old",
+        "step",
+    ]
     assert "w: 6 of 6 elements differ, by up to 0.25" in printed
     assert "old: only in a.pt" in printed
     assert "w:" not in run("diff a.pt b.pt --atol 0.3", 1)
@@ -95,7 +99,9 @@ def test_convert_keeps_the_values(run, source, target):
 
 def test_convert_casts_in_place_keeping_structure_and_ties(run):
     weight, wide = tp.nn.Parameter(tp.randn(3, 2)), tp.randn(3, 400_000).t()
-    tp.save({"a": [weight, weight.detach()], 1: (tp.arange(2), wide, tp.eye(2).to_sparse())}, "a.pt")
+    tp.save(
+        {"a": [weight, weight.detach()], 1: (tp.arange(2), wide, tp.eye(2).to_sparse())}, "a.pt"
+    )
     run("convert a.pt a.pt --dtype bfloat16 --force")
     got = torch.load("a.pt")
     assert isinstance(got["a"][0], torch.nn.Parameter)

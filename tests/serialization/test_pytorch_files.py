@@ -231,7 +231,9 @@ def test_inspection_describes_the_object():
     assert report["structure"]["kinds"][1] == {"shape": [3], "dtype": "float32"}
 
 
-@pytest.mark.parametrize("option", [{"metadata": {"a": 1}}, {"checksum": "sha256"}, {"pickle_protocol": 0}])
+@pytest.mark.parametrize(
+    "option", [{"metadata": {"a": 1}}, {"checksum": "sha256"}, {"pickle_protocol": 0}]
+)
 def test_options_that_the_format_lacks_are_refused(option):
     with pytest.raises(ValueError, match=r"\.mega|protocol 0"):
         saved(tp, tp.ones(1), **option)

@@ -38,7 +38,10 @@ def test_no_code_runs(tmp_path, as_zip):
     file = lambda: written(obj, _use_new_zipfile_serialization=as_zip)
     with pytest.raises(pickle.UnpicklingError, match=r"posix\.mkdir"):
         tp.load(file())
-    with serialization.safe_globals([os.mkdir]), pytest.raises(pickle.UnpicklingError, match="never"):
+    with (
+        serialization.safe_globals([os.mkdir]),
+        pytest.raises(pickle.UnpicklingError, match="never"),
+    ):
         tp.load(file())
     got = tp.load(file(), unknown="placeholder")
     assert (got["weight"].tolist(), got["trap"].name) == ([1], "posix.mkdir")
@@ -114,7 +117,14 @@ def test_a_whole_pytorch_model_runs_without_pytorch(tmp_path, launcher):
 def test_numpy_values_load_by_default(protocol):
     matrix = np.arange(6.0).reshape(2, 3)
     arrays = [matrix, np.asfortranarray(matrix), matrix.astype(">i2"), np.zeros((0, 2)), matrix]
-    obj = arrays, np.float32(1.5), np.bool_(True), np.array(["a", "bc"]), np.str_(""), np.dtype("i1")
+    obj = (
+        arrays,
+        np.float32(1.5),
+        np.bool_(True),
+        np.array(["a", "bc"]),
+        np.str_(""),
+        np.dtype("i1"),
+    )
     got, *others = tp.load(written(obj, pickle_protocol=protocol))
     assert [tensor.tolist() for tensor in got] == [array.tolist() for array in arrays]
     assert isinstance(got[0], tp.Tensor)

@@ -12,7 +12,7 @@ from tqdm import tqdm
 import tensorplay as tp
 from tensorplay import Tensor
 from tensorplay_serialization import _limits
-from tensorplay_serialization._checkpoints import load
+from tensorplay_serialization._checkpoints import inspect_checkpoint, load
 from tensorplay_serialization._errors import CheckpointError
 from tensorplay_serialization._pickles.placeholder import Placeholder
 
@@ -24,7 +24,9 @@ _BLOCK_ELEMENTS = 1 << 20
 
 
 def mapped(path: str, verify: bool, unknown: Any = "placeholder") -> Any:
-    return load(path, "cpu", mmap=True, verify=verify, unknown=unknown)
+    if verify:  # This reads in blocks, where a verified load would bring the whole file in.
+        inspect_checkpoint(path, verify_checksums=True)
+    return load(path, "cpu", mmap=True, unknown=unknown)
 
 
 def _children(value: Any) -> Iterable[tuple[Any, Any]]:

@@ -42,8 +42,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("source", help="a file, an index or a model's folder")
     parser.add_argument("target", type=Path, help="a file, whose suffix chooses the format")
     parser.add_argument("--dtype", choices=_DTYPES, help="for every floating tensor")
-    parser.add_argument("--max-shard-size", type=size, metavar="SIZE", help="write shards and an index")
-    parser.add_argument("--tensors-only", action="store_true", help="flatten, and drop other values")
+    parser.add_argument(
+        "--max-shard-size", type=size, metavar="SIZE", help="write shards and an index"
+    )
+    parser.add_argument(
+        "--tensors-only", action="store_true", help="flatten, and drop other values"
+    )
     parser.add_argument("--force", action="store_true", help="replace files that exist")
 
 
@@ -197,7 +201,9 @@ def run(args: argparse.Namespace) -> int:
         bar = stack.enter_context(contents.progress("writing", total))
         # Drafts are renamed as the stack unwinds: the index last, and none unless all are written.
         if args.max_shard_size:
-            stack.enter_context(atomic_file(entry)).write(_index(files, total, chosen.name == "mega"))
+            stack.enter_context(atomic_file(entry)).write(
+                _index(files, total, chosen.name == "mega")
+            )
         for path, part in files.items():
             stream = stack.enter_context(atomic_file(path))
             chosen.save(part, _Counted(stream, bar.update), options)

@@ -9,7 +9,13 @@ from typing import Any
 
 from tensorplay import Tensor
 from tensorplay_serialization._checkpoints import inspect_checkpoint
-from tensorplay_serialization._commands.contents import kind, mapped, named_values, nbytes, printable
+from tensorplay_serialization._commands.contents import (
+    kind,
+    mapped,
+    named_values,
+    nbytes,
+    printable,
+)
 from tensorplay_serialization._errors import brief
 
 _WIDEST_COLUMN = 80
@@ -24,7 +30,9 @@ def _for_json(value: Any) -> Any:
     if isinstance(value, list | tuple):
         return [_for_json(item) for item in value]
     is_plain = value is None or isinstance(value, str | int)
-    return value if is_plain or (isinstance(value, float) and math.isfinite(value)) else brief(value)
+    return (
+        value if is_plain or (isinstance(value, float) and math.isfinite(value)) else brief(value)
+    )
 
 
 def run(args: argparse.Namespace) -> int:
@@ -40,7 +48,12 @@ def run(args: argparse.Namespace) -> int:
     elements = sum(math.prod(item["shape"]) for item in tensors.values())
     total = sum(item["nbytes"] for item in tensors.values())
     if args.json:
-        report = {"format": header["format"], "numel": elements, "nbytes": total, "tensors": tensors}
+        report = {
+            "format": header["format"],
+            "numel": elements,
+            "nbytes": total,
+            "tensors": tensors,
+        }
         for key, items in (("values", others), ("metadata", metadata)):
             report[key] = {name: _for_json(value) for name, value in items.items()}
         print(json.dumps(report, indent=1))

@@ -26,8 +26,8 @@ def test_tensors_within_other_objects(tmp_path, weights_only):
 
 
 def test_a_static_graph_tensor(tmp_path):
-    dense = paddle.to_tensor([1.0, 2.0]).value().get_tensor()
-    paddle.save([dense], path := str(tmp_path / "static"))
+    owner = paddle.to_tensor([1.0, 2.0])
+    paddle.save([owner.value().get_tensor()], path := str(tmp_path / "static"))
     assert tp.load(path)[0].tolist() == [1, 2]
 
 

@@ -12,6 +12,7 @@ import torch
 
 import tensorplay as tp
 from tensorplay import serialization
+from tensorplay_serialization import _limits
 
 
 class Call:
@@ -151,10 +152,19 @@ def test_a_defaultdict_keeps_its_factory():
         (b"\x80\x02})" + b"2\x86" * 99 + b"Ns.", "key is over the limit"),
         (b"\x80\x02" + b"]" * 200 + b"a" * 199 + b".", "nested deeper"),
         (b"\x80\x05\x96" + (1 << 40).to_bytes(8, "little"), "ends early"),
+        (b"\x80\x02ccollections\nOrderedDict\n)RN)" + b"2\x86" * 99 + b"sNa.", "add items"),
         (b"\x80\x02\x82\x01.", "extension code"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )
 def test_harmful_pickles_are_refused(data, reason):
     with pytest.raises((pickle.UnpicklingError, serialization.CheckpointError), match=reason):
+        tp.load(io.BytesIO(data))
+
+
+def test_one_value_cannot_be_copied_without_end(monkeypatch):
+    monkeypatch.setattr(_limits, "FREE_EXPANSION_BYTES", 0)
+    args = (bytes(50_000),)
+    data = pickle.dumps([Call(bytearray, args) for _ in range(2000)], 3)
+    with pytest.raises(serialization.CheckpointError, match="the limit"):
         tp.load(io.BytesIO(data))

@@ -4,12 +4,12 @@ from __future__ import annotations
 
 import math
 import re
-import reprlib
 from collections.abc import Callable
 from pickle import UnpicklingError
 from typing import Any
 
 import tensorplay as tp
+from tensorplay_serialization._errors import brief
 from tensorplay_serialization._pickles.tensors import counts, expect
 
 _PLAIN_DTYPE = re.compile(r"[biufcSU][0-9]{1,7}")
@@ -29,7 +29,7 @@ def dtype(code: Any, align: Any = False, copy: Any = True) -> Unfinished:
 
     if not isinstance(code, str) or not _PLAIN_DTYPE.fullmatch(code):
         raise UnpicklingError(
-            f"a safe load takes NumPy numbers and text, but not the dtype {reprlib.repr(code)}; "
+            f"a safe load takes NumPy numbers and text, but not the dtype {brief(code)}; "
             "if you trust the file, pass weights_only=False"
         )
     return Unfinished(lambda state: np.dtype(code).newbyteorder(expect(state[1], str, "an order")))
@@ -42,7 +42,7 @@ def from_buffer(data: Any, kind: Any, shape: Any, order: Any) -> Any:
         data = data.encode("latin-1")
     expect(data, (bytes, bytearray), "the bytes of an array")
     size = math.prod(counts(shape)) * expect(kind, np.dtype, "a NumPy dtype").itemsize
-    if size != len(data):
+    if size != len(data) or (not kind.itemsize and shape):
         raise UnpicklingError(f"an array of {size} bytes comes with {len(data)}")
     flat = np.frombuffer(data, kind) if size else np.zeros(math.prod(shape), kind)
     return flat.reshape(shape, order=order).copy(order="K")

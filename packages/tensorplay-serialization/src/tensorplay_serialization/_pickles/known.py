@@ -7,7 +7,6 @@ import collections
 import copyreg
 import functools
 import itertools
-import reprlib
 from collections.abc import Callable
 from pickle import UnpicklingError
 from typing import Any
@@ -15,6 +14,7 @@ from typing import Any
 import tensorplay as tp
 from tensorplay.nn import Parameter
 from tensorplay_serialization import _limits
+from tensorplay_serialization._errors import brief
 from tensorplay_serialization._pickles import arrays, tensors
 from tensorplay_serialization._pickles.placeholder import Placeholder
 from tensorplay_serialization._pickles.tensors import counts, expect
@@ -74,7 +74,7 @@ def _mapping(items: Any = ()) -> dict[Any, Any]:
 
 def _encode(text: Any, encoding: Any) -> bytes:
     if encoding not in ("latin1", "latin-1"):
-        raise UnpicklingError(f"expected Latin-1 bytes, but got {reprlib.repr(encoding)}")
+        raise UnpicklingError(f"expected Latin-1 bytes, but got {brief(encoding)}")
     return expect(text, str, "text").encode("latin-1")
 
 
@@ -106,7 +106,10 @@ _CHECKED: dict[str, tuple[Any, Callable[..., Any] | None]] = {
     "builtins.slice": (slice, slice),
     "_codecs.encode": (codecs.encode, _encode),
     "torch.Size": (tp.Size, lambda sizes=(): tp.Size(counts(sizes))),
-    "torch.device": (tp.device, lambda *args: tp.device(*check_keys(args))),
+    "torch.device": (
+        tp.device,
+        lambda *args: tp.device(*(expect(arg, (str, int), "a device") for arg in args)),
+    ),
     "torch.nn.parameter.Parameter": (
         Parameter,
         lambda data, grad=True: tensors.parameter(data, grad),

@@ -10,14 +10,14 @@ import _compat_pickle
 import collections
 import copyreg
 import pickle
-import reprlib
 import struct
 from collections.abc import Callable
 from pickle import UnpicklingError
 from typing import Any, ClassVar
 
 from tensorplay import Tensor
-from tensorplay_serialization._errors import CheckpointError
+from tensorplay_serialization import _limits
+from tensorplay_serialization._errors import CheckpointError, brief
 from tensorplay_serialization._pickles import allowed, tensors
 from tensorplay_serialization._pickles.arrays import Unfinished
 from tensorplay_serialization._pickles.known import Globals, check_keys, check_nesting
@@ -36,6 +36,8 @@ _MALFORMED = (
     ValueError,
     struct.error,
 )
+_TEXT = str, bytes, bytearray
+_SIZED = *_TEXT, list, tuple, dict
 _Base: Any = pickle._Unpickler
 
 
@@ -61,7 +63,8 @@ class SafeUnpickler(_Base):
         super().__init__(file, **options)
         self.known, self.unknown = known, unknown
         self.trusted: dict[int, Any] = {}
-        self.unfinished = 0
+        self.unfinished = self.copied = 0
+        self.tell = file.tell
 
     def load(self) -> Any:
         try:
@@ -69,7 +72,7 @@ class SafeUnpickler(_Base):
         except CheckpointError:
             raise
         except _MALFORMED as error:
-            reason = "it ends early" if isinstance(error, EOFError) else reprlib.repr(error)
+            reason = "it ends early" if isinstance(error, EOFError) else brief(error)
             if isinstance(error, ValueError | TypeError):
                 reason = str(error)
             raise UnpicklingError(f"cannot read the pickle: {reason}") from error
@@ -92,10 +95,19 @@ class SafeUnpickler(_Base):
     def get_extension(self, code: int) -> None:
         raise UnpicklingError(f"a safe load does not look up the extension code {code}")
 
+    def charge(self, values: Any) -> None:
+        """Count what a call may copy, since two bytes can mention a large value once more."""
+        for value in values if type(values) is tuple else (values,):
+            if isinstance(value, _SIZED):
+                self.copied += len(value) * (1 if isinstance(value, _TEXT) else 8)
+        if self.copied > _limits.FREE_EXPANSION_BYTES:
+            _limits.check_expansion(self.copied, self.tell())
+
     def call(self, function: Any, args: Any) -> Any:
         if isinstance(function, Placeholder):
             return Placeholder(function.name, args if type(args) is tuple else (args,))
         expect(args, tuple, "a tuple of arguments")
+        self.charge(args)
         if function is tensors.from_type:
             function, cls, args, state = args
             made = self.call(function, args)
@@ -120,7 +132,7 @@ class SafeUnpickler(_Base):
                 return function(*args)
         if function is collections.defaultdict and len(args) <= 1:
             return function(*(None if isinstance(item, Placeholder) else item for item in args))
-        raise UnpicklingError(f"a safe load does not call {reprlib.repr(function)}")
+        raise UnpicklingError(f"a safe load does not call {brief(function)}")
 
     def new(self, cls: Any, args: Any, kwargs: Any) -> Any:
         expect(args, tuple, "a tuple of arguments"), expect(kwargs, dict, "keyword arguments")
@@ -152,7 +164,7 @@ class SafeUnpickler(_Base):
         target, state = self.stack[-2:]
         if id(type(target)) in self.trusted:
             return _Base.load_build(self)
-        self.stack.pop()
+        self.charge(self.stack.pop())
         if isinstance(target, Placeholder):
             target.state = state
         elif type(target) is Unfinished:
@@ -164,12 +176,12 @@ class SafeUnpickler(_Base):
         elif type(target) is collections.OrderedDict or isinstance(target, Tensor):
             tensors.set_attributes(target, state)
         else:
-            raise UnpicklingError(f"a safe load does not set the state of {reprlib.repr(target)}")
+            raise UnpicklingError(f"a safe load does not set the state of {brief(target)}")
 
     def _container(self, *kinds: type) -> Any:
         target = self.stack[-1]
         if not isinstance(target, kinds) and id(type(target)) not in self.trusted:
-            raise UnpicklingError(f"a safe load does not add items to {reprlib.repr(target)}")
+            raise UnpicklingError(f"a safe load does not add items to {brief(target)}")
         return target
 
     def _extend(self, items: list[Any]) -> None:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import reprlib
 import warnings
 from pickle import UnpicklingError
 from typing import Any
@@ -10,6 +9,8 @@ from typing import Any
 import tensorplay as tp
 from tensorplay import _C, Tensor, TypedStorage, UntypedStorage
 from tensorplay.nn import Parameter
+from tensorplay_serialization._errors import brief
+from tensorplay_serialization._limits import MAX_DIMS
 
 LAYOUTS = {
     f"torch.{name}": getattr(tp, name)
@@ -19,14 +20,14 @@ LAYOUTS = {
 
 def expect(value: Any, kind: Any, what: str) -> Any:
     if not isinstance(value, kind):
-        raise UnpicklingError(f"expected {what}, but the pickle has {reprlib.repr(value)}")
+        raise UnpicklingError(f"expected {what}, but the pickle has {brief(value)}")
     return value
 
 
 def counts(values: Any) -> tuple[int, ...]:
     for value in expect(values, (tuple, list), "a sequence of sizes"):
-        if type(value) is not int or not 0 <= value < 2**63:
-            raise UnpicklingError(f"expected sizes, but the pickle has {reprlib.repr(values)}")
+        if type(value) is not int or not 0 <= value < 2**63 or len(values) > MAX_DIMS:
+            raise UnpicklingError(f"expected sizes, but the pickle has {brief(values)}")
     return tuple(values)
 
 
@@ -70,7 +71,7 @@ def _resolved(view: Tensor, marks: Any) -> Tensor:
     for mark, is_set in marks.items():
         if is_set:
             if mark not in ("conj", "neg"):
-                raise UnpicklingError(f"a tensor has the unknown mark {reprlib.repr(mark)}")
+                raise UnpicklingError(f"a tensor has the unknown mark {brief(mark)}")
             values = values.conj() if mark == "conj" else values.neg()
     return values.expand(view.shape).detach()
 
@@ -126,7 +127,7 @@ def parameter(data: Any, grad: Any, hooks: Any = None, state: Any = None) -> Ten
 
 def retyped(tensor: Any, cls: Any, state: Any) -> Tensor:
     if not (isinstance(cls, type) and issubclass(cls, Tensor)):
-        raise UnpicklingError(f"expected a tensor class, but the pickle has {reprlib.repr(cls)}")
+        raise UnpicklingError(f"expected a tensor class, but the pickle has {brief(cls)}")
     if type(expect(tensor, Tensor, "a tensor")) is not cls:
         tensor = _flagged(_C.detach_as(cls, tensor), tensor.requires_grad)
     return _with_state(tensor, state)
@@ -138,7 +139,7 @@ def from_type(function: Any, cls: Any, args: Any, state: Any) -> Tensor:
 
 def layout_named(name: Any) -> Any:
     if expect(name, str, "the name of a layout") not in LAYOUTS:
-        raise UnpicklingError(f"TensorPlay has no layout {reprlib.repr(name)}")
+        raise UnpicklingError(f"TensorPlay has no layout {brief(name)}")
     return LAYOUTS[name]
 
 

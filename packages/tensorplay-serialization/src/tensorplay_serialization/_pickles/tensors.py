@@ -147,17 +147,13 @@ def sparse(layout: Any, parts: Any) -> Tensor:
     expect(parts, tuple, "the parts of a sparse tensor")
     count = 2 if expect(layout, tp.layout, "a layout") is tp.sparse_coo else 3
     *indices, values = map(_stored, parts[:count])
-    arguments: Any = (*(part.to(values.device) for part in indices), values.detach())
     size, checked = counts(parts[count]), not values.is_meta
+    arguments: Any = (*(part.to(values.device) for part in indices), values.detach(), size)
     if layout is tp.sparse_coo:
         coalesced = expect(parts[3], (bool, type(None)), "a bool") if parts[3:] else None
-        made = tp.sparse_coo_tensor(
-            *arguments, size=size, check_invariants=checked, is_coalesced=coalesced
-        )
+        made = tp.sparse_coo_tensor(*arguments, check_invariants=checked, is_coalesced=coalesced)
     else:
-        made = tp.sparse_compressed_tensor(
-            *arguments, size=size, layout=layout, check_invariants=checked
-        )
+        made = tp.sparse_compressed_tensor(*arguments, layout=layout, check_invariants=checked)
     return _flagged(made, values.requires_grad)
 
 

@@ -2,7 +2,7 @@
 
 from tensorplay_serialization._errors import CheckpointError
 
-MAX_HEADER_BYTES = 100_000_000  # of a header, an index or a pickle
+MAX_HEADER_BYTES = 100_000_000  # of a header, an index or a compressed pickle
 MAX_DEPTH = 100  # of containers within containers
 MAX_DIMS = 64
 # A file's compressed data may grow to the larger of these two.

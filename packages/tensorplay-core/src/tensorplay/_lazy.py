@@ -7,14 +7,10 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 
-def submodules_of(
-    package: str,
-    absent: Mapping[str, str] | None = None,
-    forwarded: Mapping[str, str] | None = None,
-) -> Callable[[str], Any]:
+def submodules_of(package: str, forwarded: Mapping[str, str] | None = None) -> Callable[[str], Any]:
     """A module-level ``__getattr__`` for that package.
 
-    ``absent`` says why names are missing, and ``forwarded`` which submodule supplies a name.
+    ``forwarded`` says which submodule supplies a name.
     """
 
     def load(name: str) -> Any:
@@ -26,7 +22,6 @@ def submodules_of(
             except ModuleNotFoundError as error:
                 if error.name != f"{package}.{name}":
                     raise
-        reason = f": {absent[name]}" if absent and name in absent else ""
-        raise AttributeError(f"module {package!r} has no attribute {name!r}{reason}")
+        raise AttributeError(f"module {package!r} has no attribute {name!r}")
 
     return load

@@ -108,6 +108,13 @@ def converted_shard(folder: Path) -> bytes:
     return Path(result.shard_paths[0]).read_bytes()
 
 
+def mega_files(folder: Path) -> list[Any]:
+    """One as we write it, and others whose header checksum will not turn mutants away."""
+    files = [saved(tree(), "a.mega", alignment=8, checksum=kind) for kind in ("crc32", "none")]
+    files.append(converted_shard(folder))
+    return [files[0], *(data.replace(b".header_crc32", b".passed__over") for data in files)]
+
+
 def index(folder: Path) -> bytes:
     tp.save(flat(), folder / "shard.safetensors")
     weight_map = dict.fromkeys(flat(), "shard.safetensors")
@@ -123,10 +130,7 @@ TARGETS: dict[str, Callable[[Path], list[bytes | tuple[bytes, Wrap]]]] = {
     "paddle": lambda _: [pickle.dumps(arrays(), protocol) for protocol in (2, 4)],
     "npy": lambda _: [written(np.save, array) for array in arrays().values()],
     "npz": lambda _: [written(write, **arrays()) for write in (np.savez, np.savez_compressed)],
-    "mega": lambda folder: [
-        *(saved(tree(), "a.mega", alignment=8, checksum=kind) for kind in ("none", "crc32")),
-        converted_shard(folder),
-    ],
+    "mega": mega_files,
     "safetensors": lambda _: [saved(flat(), "a.safetensors", metadata={"a": "b"})],
     "index": lambda folder: [index(folder)],
 }

@@ -2,6 +2,7 @@ import argparse
 import json
 import subprocess
 import sys
+import tomllib
 from pathlib import Path
 
 import pytest
@@ -123,6 +124,17 @@ def test_convert_carries_metadata(run):
     tp.save(weights(), "a.safetensors", metadata={"author": "me"})
     run("convert a.safetensors b.mega")
     assert json.loads(run("inspect b.mega --json"))["metadata"]["author"] == "me"
+
+
+def test_the_entry_point_adds_the_commands(tmp_path):
+    project = (ROOT / "packages/tensorplay-serialization/pyproject.toml").read_text()
+    ((name, module),) = tomllib.loads(project)["project"]["entry-points"]["tensorplay"].items()
+    (installed := tmp_path / "tensorplay_serialization-0.dist-info").mkdir()
+    (installed / "METADATA").write_text("Name: tensorplay-serialization\nVersion: 0\n")
+    (installed / "entry_points.txt").write_text(f"[tensorplay]\n{name} = {module}\n")
+    tp.save(weights(), tmp_path / "a.pt")
+    command = [sys.executable, "-m", "tensorplay", "verify", "a.pt"]
+    assert subprocess.check_output(command, cwd=tmp_path, text=True).startswith("a.pt: ok")
 
 
 def test_the_fuzzer_runs_every_target():

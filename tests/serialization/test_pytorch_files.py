@@ -58,6 +58,7 @@ def everything(m):
         "repeats": m.sparse_coo_tensor([[1, 1, 0]], [1.0, 2.0, 3.0], (2,)),
         "torch": [m.Size([1, 2]), m.device("cpu"), m.device("cuda", 1), m.bfloat16, m.sparse_csr],
         7: [None, True, 2**70, -1.5, 1j, "é", b"\xff", bytearray(b"a"), {3}],
+        "classes": [m.Tensor, m.FloatTensor, m.nn.Parameter],
         "counter": collections.Counter("aab"),
     }
 

@@ -5,6 +5,7 @@ import os
 import pickle
 import subprocess
 import sys
+import types
 
 import numpy as np
 import pytest
@@ -168,3 +169,35 @@ def test_one_value_cannot_be_copied_without_end(monkeypatch):
     data = pickle.dumps([Call(bytearray, args) for _ in range(2000)], 3)
     with pytest.raises(serialization.CheckpointError, match="the limit"):
         tp.load(io.BytesIO(data))
+
+
+@pytest.mark.parametrize("base", [pickle.Pickler, pickle._Pickler], ids=["c", "python"])
+def test_a_pickle_module_is_used(base):
+    class Pickler(base):
+        def reducer_override(self, obj):
+            return (str, ("replaced",)) if isinstance(obj, Call) else NotImplemented
+
+    class Unpickler(pickle.Unpickler):
+        def find_class(self, module, name):
+            return str.upper if name == "unicode" else super().find_class(module, name)
+
+    module = types.SimpleNamespace(dump=None, Pickler=Pickler, Unpickler=Unpickler)
+    file = written([Call(), tp.ones(1)], tp, pickle_module=module)
+    text, tensor = tp.load(file, pickle_module=module, weights_only=False)
+    assert (text, tensor.tolist()) == ("REPLACED", [1])
+
+
+def test_a_tensor_from_a_device_without_storages_is_placed():
+    rebuild = torch._utils._rebuild_device_tensor_from_numpy
+    obj = Call(rebuild, (np.ones(2, "f4"), torch.bfloat16, "xla:0", False))
+    for weights_only in (True, False):
+        got = tp.load(written(obj), "cpu", weights_only=weights_only)
+        assert (got.dtype, got.tolist()) == (tp.bfloat16, [1, 1])
+    with pytest.raises(RuntimeError, match="map_location"):
+        tp.load(written(obj))
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning")
+def test_a_whole_module_loads_from_a_legacy_file():
+    file = written(torch.nn.Linear(2, 2), _use_new_zipfile_serialization=False)
+    assert type(tp.load(file, weights_only=False)) is tp.nn.Linear

@@ -118,7 +118,9 @@ def _metadata(source: str) -> dict[str, Any]:
     return {
         key: value
         for key, value in (header.get("metadata") or {}).items()
-        if not key.startswith(_OF_THE_FILE) and not ("weight_map" in header and key in _OF_AN_INDEX)
+        if not key.startswith(_OF_THE_FILE)
+        and (key, value) != ("format", "pt")
+        and not ("weight_map" in header and key in _OF_AN_INDEX)
     }
 
 

@@ -45,6 +45,11 @@ _TORCH_CLASSES = {
     Parameter: _Global("torch.nn.parameter", "Parameter"),
     tp.Size: _Global("torch", "Size"),
     tp.device: _Global("torch", "device"),
+    **{
+        vars(tp)[name]: _Global("torch", name)
+        for name in (storage.replace("Storage", "Tensor") for storage in CLASS_OF_DTYPE.values())
+        if name in vars(tp)
+    },
 }
 
 

@@ -1,6 +1,6 @@
 """Name what a photograph shows, with a ResNet-18 trained on ImageNet.
 
-Needs huggingface_hub, safetensors, numpy and Pillow. The first run downloads 47 MB.
+Needs huggingface_hub, numpy and Pillow. The first run downloads 47 MB.
 """
 
 import argparse
@@ -10,7 +10,6 @@ from pathlib import Path
 import numpy as np
 from huggingface_hub import hf_hub_download
 from PIL import Image, ImageOps
-from safetensors.numpy import load_file
 
 import tensorplay as tp
 from tensorplay import Tensor, nn
@@ -64,8 +63,7 @@ def load() -> tuple[ResNet18, dict[str, str]]:
     """The trained model, and the name of each class by its number."""
     with tp.device("meta"):
         model = ResNet18()
-    arrays = load_file(hf_hub_download(MODEL, "model.safetensors"))
-    model.load_state_dict({key: tp.from_numpy(arrays[key]) for key in arrays}, assign=True)
+    model.load_state_dict(tp.load(hf_hub_download(MODEL, "model.safetensors")), assign=True)
     config = json.loads(Path(hf_hub_download(LABELS, "config.json")).read_bytes())
     return model.eval(), config["id2label"]
 

@@ -14,12 +14,13 @@ import httpx
 import numpy as np
 import pytest
 import safetensors.numpy
-import tensorshare
 import uvicorn
 from fastapi import FastAPI
 from pydantic import BaseModel
 
 import tensorplay_interop as interop
+
+tensorshare = pytest.importorskip("tensorshare", reason="it installs only on Python 3.11")
 
 JSON, BINARY = "application/json", "application/octet-stream"
 TENSORS = {"weight": np.arange(600_000, dtype=np.float32).reshape(3, -1), "ids": np.array([2**40])}

@@ -42,7 +42,8 @@ def test_what_we_lack_is_never_taken_from_pytorch(run):
         sys.path.insert(0, {!r})
         import torch
         print(torch.__name__, importlib.util.find_spec("torch._inductor"))
-        for line in ("import torch._inductor.config", "from torch.nn import Abacus", "torch.abacus"):
+        lines = "import torch._inductor.config", "from torch.nn import Abacus", "torch.abacus"
+        for line in lines:
             try:
                 exec(line)
             except (AttributeError, ImportError) as error:

@@ -47,12 +47,20 @@ TP_INLINE void store(T* to, Vec<T> vector) {
   std::memcpy(to, &vector, sizeof vector);
 }
 
+#if defined(__AVX512BW__)
+// Clamped, as the other instruction sets' masks are by nature: bzhi reads only its index's low
+// byte.
+template <class T>
+TP_INLINE __mmask64 first_bytes(i64 count) {
+  return _bzhi_u64(~0ull, (count < 0 ? 0 : count > kLanes<T> ? kLanes<T> : count) * sizeof(T));
+}
+#endif
+
 // The first `count` lanes (0 to kLanes) from memory and the rest `filler`. Reads nothing else.
 template <class T>
 TP_INLINE Vec<T> load_first(const T* from, i64 count, T filler = 0) {
 #if defined(__AVX512BW__)
-  const __mmask64 mask = _bzhi_u64(~0ull, count * sizeof(T));
-  return Vec<T>(_mm512_mask_loadu_epi8(__m512i(splat(filler)), mask, from));
+  return Vec<T>(_mm512_mask_loadu_epi8(__m512i(splat(filler)), first_bytes<T>(count), from));
 #else
 #if defined(__AVX2__)
   if constexpr (sizeof(T) >= 4) {
@@ -70,7 +78,7 @@ TP_INLINE Vec<T> load_first(const T* from, i64 count, T filler = 0) {
 template <class T>
 TP_INLINE void store_first(T* to, Vec<T> vector, i64 count) {
 #if defined(__AVX512BW__)
-  _mm512_mask_storeu_epi8(to, _bzhi_u64(~0ull, count * sizeof(T)), __m512i(vector));
+  _mm512_mask_storeu_epi8(to, first_bytes<T>(count), __m512i(vector));
 #else
 #if defined(__AVX2__)
   if constexpr (sizeof(T) >= 4) {

@@ -70,7 +70,8 @@ def test_a_plugin_adds_a_command(tmp_path):
     """
     (tmp_path / "demo.py").write_text(textwrap.dedent(source))
     assert finish(*TENSORPLAY, "count", "a", "--help", "c", cwd=tmp_path).returncode == 3
-    assert "count  Count the arguments." in output_of(*TENSORPLAY, "--help", cwd=tmp_path)
+    listing = output_of(*TENSORPLAY, "--help", cwd=tmp_path)
+    assert "count Count the arguments." in " ".join(listing.split())
     info = output_of(*TENSORPLAY, "info", cwd=tmp_path)
     assert ", demo" in info and "broken: ModuleNotFoundError" in info
 

@@ -249,8 +249,7 @@ def host_kernel(primitive: Op[Any]) -> Callable[[Function], Function]:
 
 
 def host_kernels() -> dict[str, Any]:
-    native = {name: kernel for name, kernel in _C.cpu_kernels().items() if name in primitives}
-    return {**native, **_host_kernels}
+    return {**_C.cpu_kernels(), **_host_kernels}
 
 
 def _requests(parameters: tuple[str, ...], formula: Any) -> Iterator[tuple[int, int]]:

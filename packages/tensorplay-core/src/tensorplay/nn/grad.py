@@ -10,36 +10,6 @@ from tensorplay._ops.convolution import _convolution_gradient
 _Setting = int | Sequence[int]
 
 
-def conv1d_input(
-    input_size: Sequence[int],
-    weight: Tensor,
-    grad_output: Tensor,
-    stride: _Setting = 1,
-    padding: _Setting = 0,
-    dilation: _Setting = 1,
-    groups: int = 1,
-) -> Tensor:
-    """The gradient of ``conv1d``'s input, given that of its output."""
-    return _convolution_gradient(
-        "input", weight, input_size, grad_output, stride, padding, dilation, groups
-    )
-
-
-def conv1d_weight(
-    input: Tensor,
-    weight_size: Sequence[int],
-    grad_output: Tensor,
-    stride: _Setting = 1,
-    padding: _Setting = 0,
-    dilation: _Setting = 1,
-    groups: int = 1,
-) -> Tensor:
-    """The gradient of ``conv1d``'s weight, given that of its output."""
-    return _convolution_gradient(
-        "weight", input, weight_size, grad_output, stride, padding, dilation, groups
-    )
-
-
 def conv2d_input(
     input_size: Sequence[int],
     weight: Tensor,
@@ -49,7 +19,7 @@ def conv2d_input(
     dilation: _Setting = 1,
     groups: int = 1,
 ) -> Tensor:
-    """The gradient of ``conv2d``'s input, given that of its output."""
+    """The gradient of a convolution's input, given that of its output."""
     return _convolution_gradient(
         "input", weight, input_size, grad_output, stride, padding, dilation, groups
     )
@@ -64,37 +34,12 @@ def conv2d_weight(
     dilation: _Setting = 1,
     groups: int = 1,
 ) -> Tensor:
-    """The gradient of ``conv2d``'s weight, given that of its output."""
+    """The gradient of a convolution's weight, given that of its output."""
     return _convolution_gradient(
         "weight", input, weight_size, grad_output, stride, padding, dilation, groups
     )
 
 
-def conv3d_input(
-    input_size: Sequence[int],
-    weight: Tensor,
-    grad_output: Tensor,
-    stride: _Setting = 1,
-    padding: _Setting = 0,
-    dilation: _Setting = 1,
-    groups: int = 1,
-) -> Tensor:
-    """The gradient of ``conv3d``'s input, given that of its output."""
-    return _convolution_gradient(
-        "input", weight, input_size, grad_output, stride, padding, dilation, groups
-    )
-
-
-def conv3d_weight(
-    input: Tensor,
-    weight_size: Sequence[int],
-    grad_output: Tensor,
-    stride: _Setting = 1,
-    padding: _Setting = 0,
-    dilation: _Setting = 1,
-    groups: int = 1,
-) -> Tensor:
-    """The gradient of ``conv3d``'s weight, given that of its output."""
-    return _convolution_gradient(
-        "weight", input, weight_size, grad_output, stride, padding, dilation, groups
-    )
+# The number of dimensions follows from the arguments.
+conv1d_input = conv3d_input = conv2d_input
+conv1d_weight = conv3d_weight = conv2d_weight

@@ -184,12 +184,12 @@ def prepared(case, framework, sample, dtype, is_strided=False, backward=False):
 
 
 def best_time(step, threads):
-    """The best of a few calls: one if it is very slow, and up to twenty if they are quick."""
+    """The best of up to twenty calls. Never of one, which pays for its memory's first use."""
     clock = time.process_time if threads == 1 else time.perf_counter
     if threads > 1:
         time.sleep(0.01)  # the other framework's workers stop spinning
     times = []
-    while len(times) < 20 and sum(times) < (0.05 if len(times) < 3 else 0.001):
+    while len(times) < 2 or (len(times) < 20 and sum(times) < (0.05 if len(times) < 3 else 0.001)):
         start = clock()
         step()
         times.append(clock() - start)

@@ -2,9 +2,9 @@
 
 For each model it prints the throughput of all the ranks against that of one rank without the
 wrapper, each with the same batch; and PyTorch's data-parallel step against ours. The limit is the
-throughput of ranks that only wait for each other after each step. These take turns step by step,
-and the two frameworks launch by launch; a figure is the median step. Both keep gradients as bucket
-views, and PyTorch runs with a tuned malloc.
+throughput of ranks that only wait for each other after each step. These take turns in runs of four
+steps, and the two frameworks launch by launch; a figure is the median step. Both keep gradients as
+bucket views, and PyTorch runs with a tuned malloc.
 """
 
 import argparse
@@ -52,12 +52,14 @@ def measure(fw, name, steps):
         kinds["apart"] = lambda: (plain(), dist.barrier())
     loss = [kinds["averaged"]().item() for _ in range(3)][-1]
     times = {kind: [] for kind in kinds}
-    for _ in range(steps):
+    for _ in range(0, steps, 4):
         for kind, step in kinds.items():
             dist.barrier()
-            start = time.perf_counter()
-            step()
-            times[kind].append(time.perf_counter() - start)
+            step()  # an idle rank wakes late, and with cold caches
+            for _ in range(4):
+                start = time.perf_counter()
+                step()
+                times[kind].append(time.perf_counter() - start)
     return times | {"loss": loss}
 
 
@@ -103,7 +105,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--models", nargs="+", choices=MODELS, default=list(MODELS))
     parser.add_argument("--ranks", type=int, default=2)
-    parser.add_argument("--steps", type=int, default=8, help="of each kind, in each launch")
+    parser.add_argument("--steps", type=int, default=12, help="of each kind, in each launch")
     parser.add_argument("--turns", type=int, default=3, help="launches of each framework")
     parser.add_argument("--serve", help=argparse.SUPPRESS)
     options = parser.parse_args()

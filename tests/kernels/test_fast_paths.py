@@ -160,3 +160,69 @@ def test_a_result_too_large_for_the_cache(dtype):
     assert (a + b).equal(tp.cat([x + y for x, y in zip(a.chunk(3), b.chunk(3), strict=True)]))
     assert (a * b).equal(a.clone().mul_(b))
     assert (a == b).nonzero()[-1] == count - 1 - max((count - 1) % (97 * 89) - 88, 0)
+
+
+ROW_OPS = {
+    "gt": (2, lambda t, a, b: a > b),
+    "mul": (2, lambda t, a, b: a * b),
+    "lerp": (3, lambda t, a, b, c: t.lerp(a, b, c)),
+    "clamp": (3, lambda t, a, b, c: t.clamp(a, b, c)),
+    "addcmul": (3, lambda t, a, b, c: t.addcmul(a, b, c, value=3)),
+    "mse": (2, lambda t, a, b: t.nn.functional.mse_loss(a, b, reduction="none")),
+    "huber": (2, lambda t, a, b: t.nn.functional.huber_loss(a, b, "none", 0.7)),
+}
+
+
+@pytest.mark.filterwarnings("ignore:.*(size|shape).*broadcast")
+@pytest.mark.parametrize("name", ROW_OPS)
+@pytest.mark.parametrize("columns", [9, 37, 9001])
+def test_any_operands_with_one_value_in_a_row(name, columns):
+    count, function = ROW_OPS[name]
+    for shapes in itertools.product([(5, columns), (5, 1), (columns,), ()], repeat=count):
+        operands = [torch.randn(shape) for shape in shapes]
+        # PyTorch cannot differentiate a clamp whose bounds are larger than its input.
+        backward = name not in ("gt", "clamp") and columns < 100
+        check(function, *operands, backward=backward, tolerance=1e-4)
+
+
+@pytest.mark.parametrize("name", ["sum", "mean", "amax", "amin", "nansum"])
+@pytest.mark.parametrize("shape", [(70, 3, 9), (1301, 1, 90), (5, 2, 3000)])
+def test_reducing_many_runs_with_gaps(name, shape):
+    x = torch.rand(shape)
+    for dims in (0, 2), (0, 1, 2):
+        check(lambda t, x, dims=dims: getattr(t, name)(x[..., 1:], dim=dims), x)
+
+
+@pytest.mark.parametrize("dtype", [torch.uint8, torch.int16, torch.float32, torch.int64])
+def test_closing_gaps_and_transposing(dtype):
+    for rows, columns in itertools.product((3, 4, 17, 70), (15, 16, 33, 256)):
+        x = torch.randint(200, (rows, 3 * columns)).to(dtype)
+        for part in (
+            lambda x: x[:, 1::2],
+            lambda x: x[:, 2::3],
+            lambda x: x.T,
+            lambda x: x.T[1:].T.T,
+        ):
+            check(lambda t, x, part=part: part(x).contiguous(), x)
+
+
+@pytest.mark.parametrize("count", [3, 30, 90])
+def test_rows_of_a_transposed_table(count):
+    table, rows, added = torch.randn(21, 40), torch.randint(40, (count,)), torch.randn(count, 21)
+    check(lambda t, x, i: x.T[i], table, rows, backward=True)
+    check(lambda t, x, i, y: x.T.index_add(0, i, y), table, rows, added, backward=True)
+
+
+def test_a_bad_index_leaves_a_transposed_table_as_it_was():
+    table = tp.zeros(21, 40).T
+    with pytest.raises(IndexError, match="index 40"):
+        table.index_add_(0, tp.arange(41), tp.ones(41, 21))
+    assert not table.any()
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.float32, torch.float64])
+def test_products_of_one_term(dtype):
+    left, right = torch.randn(4, 1, 33, 1, dtype=dtype), torch.randn(3, 1, 70, dtype=dtype)
+    check(lambda t, a, b: a @ b[..., ::2], left, right)
+    check(lambda t, a, b: t.nn.functional.linear(a, b[0].T), left, right)
+    check(lambda t, a, b: t.nn.functional.linear(a[0, 0, 0], b[0].T), left, right)

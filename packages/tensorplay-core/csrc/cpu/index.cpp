@@ -1,4 +1,5 @@
 // Advanced indexing: index tensors pick blocks out of adjacent dimensions.
+#include "cpu/copy.h"
 #include "cpu/movers.h"
 #include "cpu/pool.h"
 #include "cpu/registry.h"
@@ -122,10 +123,15 @@ i64 owner_of(i64 offset, i64 parts) {
   return i64((uint64_t(offset) * 0x9e3779b97f4a7c15 >> 32) * parts >> 32);
 }
 
-}  // namespace
+// Whether the blocks interleave in memory, as the rows of a transposed table do, and at least
+// `share` of the tensor is picked. A copy in row-major order then costs less than it saves.
+bool is_worth_reordering(const View& tensor, i64 picked, const Walk<2>& inner, double share) {
+  return !tensor.contiguous && inner.count() >= 16 && inner.step(0) * size_of(tensor.dtype) >= 64 &&
+         picked >= share * tensor.numel;
+}
 
-TP_KERNEL(_index) {
-  const View &out = call.out(), &input = call[0].tensor();
+void index(const Call& call, const View& input) {
+  const View& out = call.out();
   const Selection selection(input, call[1].tensors(), call[2], call[3].flag());
   Walk<2> outer, picks, inner;
   selection.split(out, outer, picks, inner);
@@ -136,7 +142,10 @@ TP_KERNEL(_index) {
     IndexedWalk walk;
     selection.walk_elements(out, walk);
     gather_elements(walk, out.data, input, call[1].tensors()[0].as<i64>(), selection.axis(0));
-    return true;
+    return;
+  }
+  if (is_worth_reordering(input, out.numel, inner, 0.5)) {
+    return with_type(input.dtype, [&]<class T>() { index(call, Dense<T>(input).view()); });
   }
   const i64 size = size_of(out.dtype), bytes = inner.count() * size, count = picks.count();
   const i64 grain = kGrainBytes / (bytes + 8) + 1;
@@ -149,7 +158,7 @@ TP_KERNEL(_index) {
         collect(out.data + begin * bytes, input.data, offsets, length, inner, out.dtype);
       }
     });
-    return true;
+    return;
   }
   Scratch<i64> offsets(count);
   selection.resolve_all(count, offsets.data());
@@ -160,24 +169,30 @@ TP_KERNEL(_index) {
               offsets.data() + (first - row * count), last - first, inner, out.dtype);
     });
   });
-  return true;
 }
 
-TP_KERNEL(_index_put) {
-  const View &out = call.out(), &values = call[2].tensor();
+void index_put(const Call& call, const View& out) {
+  const View& values = call[2].tensor();
   const Selection selection(out, call[1].tensors(), call[3], call[4].flag());
   const Mover mover = mover_for(call[5].text(), out.dtype);
   Walk<2> outer, picks, inner;
   selection.split(values, outer, picks, inner);
   const i64 size = size_of(out.dtype), count = picks.count(), width = inner.count();
-  if (!count) return true;
+  if (!count) return;
   if (selection.picks_elements() && outer.count() == 1) {
     const View& index = call[1].tensors()[0];
     selection.axis(0).check(index);
     IndexedWalk walk;
     selection.walk_elements(values, walk);
     mover.scatter(walk, out.data, index.as<i64>(), values.data, selection.axis(0));
-    return true;
+    return;
+  }
+  if (is_worth_reordering(out, outer.count() * count * width, inner, 1)) {
+    return with_type(out.dtype, [&]<class T>() {
+      const Dense<T> reordered(out);
+      index_put(call, reordered.view());
+      reordered.write_back();
+    });
   }
   Scratch<i64> scratch(count);
   const i64* offsets = scratch.data();
@@ -190,7 +205,8 @@ TP_KERNEL(_index_put) {
   if (width * size >= 64 && row_bytes >= 4 * kGrainBytes && outer.count() < thread_count()) {
     parts = thread_count();
   }
-  const bool by_column = width * size >= parts * 4096;
+  // Blocks that interleave in memory would share their cache lines between tasks.
+  const bool by_column = width * size >= parts * 4096 || inner.step(0) * size >= 64;
   const auto put = [&](char* to, const char* from, i64 part) {
     if (width == 1) {
       return picks.runs(0, count, [&](i64 pick, i64 length, auto at) {
@@ -225,7 +241,11 @@ TP_KERNEL(_index_put) {
       });
     });
   });
-  return true;
 }
+
+}  // namespace
+
+TP_KERNEL(_index) { return index(call, call[0].tensor()), true; }
+TP_KERNEL(_index_put) { return index_put(call, call.out()), true; }
 
 }  // namespace tp::cpu

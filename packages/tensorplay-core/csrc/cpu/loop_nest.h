@@ -56,6 +56,9 @@ struct Cursor {
     }
   }
 
+  // Must stay within that level's loop.
+  void skip(const LoopNest& nest, int level, i64 count) { step(nest.loops[level], level, count); }
+
  private:
   void step(const LoopNest::Loop& loop, int level, i64 count) {
     index[level] += count;

@@ -57,7 +57,10 @@ template <class T, class Op>
       return;
     }
   }
-  for (; count--; target += to_step, source += from_step) *target = Op::apply(*target, *source);
+#pragma GCC unroll 4
+  for (; count > 0; --count, target += to_step, source += from_step) {
+    *target = Op::apply(*target, *source);
+  }
 }
 
 // Only common dtypes get a second loop, for the usual layout.

@@ -8,11 +8,15 @@ namespace tp::cpu {
 namespace {
 
 // Fixed, so that the sums do not depend on the number of threads.
-constexpr i64 kTargetsPerTask = 8192;
+constexpr i64 kTargetsPerTask = 2048;
 
 struct Sums {
   double losses = 0, weights = 0;
 };
+
+[[noreturn, gnu::noinline]] void reject_target(i64 label, i64 classes) {
+  fail(ErrorKind::Index, "Target ", label, " is out of bounds for ", classes, " classes");
+}
 
 // `losses` is null if only the sums are wanted.
 template <class T>
@@ -29,25 +33,30 @@ Sums pick_scores(const Call& call, T* losses) {
     walk.add(target.shape[dim], {input.strides[own], target.strides[dim]});
   }
   const i64 tasks = (target.numel + kTargetsPerTask - 1) / kTargetsPerTask;
+  const auto pick_run = [=, scores = input.as<T>(), labels = target.as<i64>(), step = walk.step(0),
+                         label_step = walk.step(1), weights = weight ? weight->as<T>() : nullptr,
+                         weight_step = weight ? weight->strides[0] : 0](i64 place, i64 length,
+                                                                        auto at, Sums sums) {
+    for (i64 i = 0; i < length; ++i) {
+      const i64 label = labels[at[1] + i * label_step];
+      double loss = 0;
+      if (label != ignored) {
+        if (uint64_t(label) >= uint64_t(classes)) reject_target(label, classes);
+        const double scale = weights ? convert<double>(weights[label * weight_step]) : 1;
+        loss = -scale * convert<double>(scores[at[0] + i * step + label * class_stride]);
+        sums.losses += loss, sums.weights += scale;
+      }
+      if (losses) losses[place + i] = convert<T>(loss);
+    }
+    return sums;
+  };
   const Buffer<Sums> parts(tasks);
   parallel_for(tasks, 1, [&](i64 task, i64 last) {
     for (; task < last; ++task) {
       Sums sums;
       const i64 begin = task * kTargetsPerTask;
-      walk.each(begin, std::min(begin + kTargetsPerTask, target.numel), [&](i64 place, auto at) {
-        const i64 label = target.as<i64>()[at[1]];
-        double loss = 0;
-        if (label != ignored) {
-          if (label < 0 || label >= classes) {
-            fail(ErrorKind::Index, "Target ", label, " is out of bounds for ", classes, " classes");
-          }
-          const double scale =
-              weight ? convert<double>(weight->as<T>()[label * weight->strides[0]]) : 1;
-          loss = -scale * convert<double>(input.as<T>()[at[0] + label * class_stride]);
-          sums.losses += loss, sums.weights += scale;
-        }
-        if (losses) losses[place] = convert<T>(loss);
-      });
+      walk.runs(begin, std::min(begin + kTargetsPerTask, target.numel),
+                [&](i64 place, i64 length, auto at) { sums = pick_run(place, length, at, sums); });
       parts[task] = sums;
     }
   });

@@ -31,6 +31,8 @@ struct Job {
   bool casts[kMaxOperands];
 };
 
+constexpr i64 kOneRow[kMaxOperands] = {};
+
 // Whether every operand is a dense array of the loop's type, or a single element.
 bool is_flat(const Job& job) {
   const i64 numel = job.views[0].numel;
@@ -43,31 +45,20 @@ bool is_flat(const Job& job) {
 }
 
 void run_flat(const Job& job, i64 begin, i64 end) {
-  Stage stages[kMaxOperands - 1];
   char* arrays[kMaxOperands];
-  i64 sizes[kMaxOperands], chunk = end - begin;
+  i64 sizes[kMaxOperands];
+  unsigned fixed = 0;
   for (int i = 0; i < job.count; ++i) {
-    const View& view = job.views[i];
-    const DType dtype = job.dtypes[i];
-    if (i == 0 || view.numel != 1) {
-      sizes[i] = size_of(dtype);
-      arrays[i] = view.data + begin * sizes[i];
-      continue;
-    }
-    alignas(16) char converted[16];
-    Tile element{view.data, 0, 0, view.dtype};
-    if (job.casts[i]) {
-      const Tile source = std::exchange(element, {converted, 0, 0, dtype});
-      transfer_via(job.via[i], element, source, 1, 1);
-    }
-    if (i == 2 && job.loop->run_rows && sizes[1]) {
-      const Tile tiles[] = {
-          {arrays[0], 0, sizes[0], job.dtypes[0]}, {arrays[1], 0, sizes[1], dtype}, element};
-      return job.loop->run_rows(tiles, 1, chunk);
-    }
-    chunk = std::min(chunk, Stage::kBytes / 16);
-    transfer(stages[i - 1].tile(dtype, chunk), element, 1, chunk);
-    sizes[i] = 0;
+    sizes[i] = i && job.views[i].numel == 1 ? 0 : size_of(job.dtypes[i]);
+    arrays[i] = job.views[i].data + begin * sizes[i];
+    if (!sizes[i]) fixed |= 1 << (i - 1);
+  }
+  if (const RowLoop loop = job.loop->for_rows(fixed)) return loop(arrays, kOneRow, 1, end - begin);
+  Stage stages[kMaxOperands - 1];
+  const i64 chunk = fixed ? std::min(end - begin, Stage::kBytes / 16) : end - begin;
+  for (int i = 1; i < job.count; ++i) {
+    if (sizes[i]) continue;
+    transfer(stages[i - 1].tile(job.dtypes[i], chunk), {arrays[i], 0, 0, job.dtypes[i]}, 1, chunk);
     arrays[i] = stages[i - 1].bytes;
   }
   for (; end - begin > chunk; begin += chunk) {
@@ -126,8 +117,8 @@ void run_tiles(const Job& job, const LoopNest& nest, const Tiling& tiling, i64 b
   } held[kMaxOperands];
   for (Cursor at(nest, begin); begin < end; ++begin, at.advance(nest)) {
     const i64 rows = tiling.rows_at(at), columns = tiling.columns_at(at);
-    char* arrays[kMaxOperands];
-    i64 row_strides[kMaxOperands];
+    char* arrays[kMaxOperands] = {};
+    i64 row_strides[kMaxOperands] = {};
     bool dense = true;
     for (int i = 0; i < job.count; ++i) {
       const Tile own = tiling.tile_at(at, i, job.views[i]);
@@ -145,7 +136,8 @@ void run_tiles(const Job& job, const LoopNest& nest, const Tiling& tiling, i64 b
     } else {
       for (i64 row = 0; row < rows; ++row) {
         job.loop->run(arrays, columns);
-        for (int i = 0; i < job.count; ++i) arrays[i] += row_strides[i];
+#pragma GCC unroll 8
+        for (int i = 0; i < kMaxOperands; ++i) arrays[i] += row_strides[i];
       }
     }
     if (staged[0]) {
@@ -190,18 +182,24 @@ void run_long_rows(const Job& job, const LoopNest& nest, const Tiling& tiling, i
   }
 }
 
-// Whether `run_rows` can read every operand where it lies.
-bool suits_rows(const Job& job, const LoopNest::Loop& row) {
-  return job.loop->run_rows && row.extent >= 8 && !job.casts[0] && !job.casts[1] && !job.casts[2] &&
-         row.strides[0] == size_of(job.dtypes[0]) && row.strides[1] == size_of(job.dtypes[1]) &&
-         row.strides[2] == 0;
+// The loop that can read every operand where it lies, if there is one.
+RowLoop find_row_loop(const Job& job, const LoopNest::Loop& row) {
+  unsigned fixed = 0;
+  for (int i = 0; i < job.count; ++i) {
+    if (job.casts[i]) return nullptr;
+    if (row.strides[i] == size_of(job.dtypes[i])) continue;
+    if (!i || row.strides[i]) return nullptr;
+    fixed |= 1 << (i - 1);
+  }
+  return row.extent >= 8 ? job.loop->for_rows(fixed) : nullptr;
 }
 
-void run_rows(const Job& job, const LoopNest& nest, const Tiling& tiling, i64 begin, i64 end) {
+void run_rows(RowLoop loop, const Job& job, const LoopNest& nest, const Tiling& tiling, i64 begin,
+              i64 end) {
   for (Cursor at(nest, begin); begin < end; ++begin, at.advance(nest)) {
-    Tile tiles[3];
-    for (int i = 0; i < 3; ++i) tiles[i] = tiling.tile_at(at, i, job.views[i]);
-    job.loop->run_rows(tiles, tiling.rows_at(at), tiling.columns_at(at));
+    char* arrays[kMaxOperands];
+    for (int i = 0; i < job.count; ++i) arrays[i] = job.views[i].data + at.offsets[i];
+    loop(arrays, tiling.row_loop.strides, tiling.rows_at(at), tiling.columns_at(at));
   }
 }
 
@@ -213,14 +211,14 @@ bool try_plain(const Call& call, const PointwiseLoop& loop, int cost) {
     return false;
   }
   char* arrays[kMaxOperands] = {out.data};
+  float numbers[kMaxOperands];
+  unsigned fixed = 0;
   for (int i = 0; i < loop.arity; ++i) {
-    if (i == 1 && loop.run_rows && loop.dtype == DType::Float32 && call[i].is_number()) {
-      float number = call[i].scalar.as<float>();
-      const Tile tiles[] = {{out.data, 0, 0, out.dtype},
-                            {arrays[1], 0, 0, loop.dtype},
-                            {reinterpret_cast<char*>(&number), 0, 0, loop.dtype}};
-      loop.run_rows(tiles, 1, out.numel);
-      return true;
+    if (call[i].is_number() && loop.dtype == DType::Float32) {
+      numbers[i] = call[i].scalar.as<float>();
+      arrays[i + 1] = reinterpret_cast<char*>(numbers + i);
+      fixed |= 1 << i;
+      continue;
     }
     if (!call[i].is_tensor()) return false;
     const View& view = call[i].view;
@@ -228,13 +226,15 @@ bool try_plain(const Call& call, const PointwiseLoop& loop, int cost) {
     if (view.dtype != dtype || view.numel != out.numel || !view.contiguous) return false;
     arrays[i + 1] = view.data;
   }
-  loop.run(arrays, out.numel);
-  return true;
+  if (!fixed) return loop.run(arrays, out.numel), true;
+  const RowLoop row_loop = out.numel ? loop.for_rows(fixed) : nullptr;
+  if (row_loop) row_loop(arrays, kOneRow, 1, out.numel);
+  return row_loop;
 }
 
 void run_tiled(const Job& job) {
   LoopNest nest({job.views, size_t(job.count)});
-  const bool by_rows = suits_rows(job, nest.loops[0]);
+  const RowLoop by_rows = find_row_loop(job, nest.loops[0]);
   // Where no tile is staged, tiles can be as large as suits the threads.
   bool is_wide = false, is_direct = nest.loops[0].extent > kStagedElements / kRepeatedRows;
   for (int i = 0; i < job.count; ++i) {
@@ -247,7 +247,8 @@ void run_tiled(const Job& job) {
                                                  : kStagedElements);
   const i64 grain = tiling.count == 1 ? 1 : pieces_of(job.grain, tiling.rows * tiling.columns);
   parallel_for(tiling.count, grain, [&](i64 begin, i64 end) {
-    (by_rows ? run_rows : is_direct ? run_long_rows : run_tiles)(job, nest, tiling, begin, end);
+    if (by_rows) return run_rows(by_rows, job, nest, tiling, begin, end);
+    (is_direct ? run_long_rows : run_tiles)(job, nest, tiling, begin, end);
   });
 }
 
@@ -327,6 +328,14 @@ void run_pointwise(const Call& call, const PointwiseLoop& loop, PointwiseOptions
     job.casts[i] = job.views[i].dtype != job.dtypes[i] || job.via[i] != job.dtypes[i];
   }
   if (!job.views[0].numel) return;
+  alignas(16) char singles[kMaxOperands][16];
+  for (int i = 1; i < job.count; ++i) {
+    View& view = job.views[i];
+    if (view.numel != 1 || !job.casts[i]) continue;
+    transfer_via(job.via[i], {singles[i], 0, 0, job.dtypes[i]}, {view.data, 0, 0, view.dtype}, 1,
+                 1);
+    view.data = singles[i], view.dtype = job.via[i] = job.dtypes[i], job.casts[i] = false;
+  }
   if (!is_flat(job)) {
     return job.views[0].numel > kCachedElements ? run_after_transposing(job) : run_tiled(job);
   }

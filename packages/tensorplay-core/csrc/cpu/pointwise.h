@@ -6,6 +6,7 @@
 // loop over dense arrays is compiled; one driver does the broadcasting, casting and threading.
 #pragma once
 
+#include <array>
 #include <utility>
 
 #include "cpu/loop_nest.h"
@@ -29,13 +30,19 @@ struct PointwiseOptions {
   bool float8 = false;         // float8 is accepted
 };
 
+// A loop over rows, in each of which some operands have one value. Strides count bytes.
+using RowLoop = void (*)(char* const* arrays, const i64* row_strides, i64 rows, i64 columns);
+
 struct PointwiseLoop {
   void (*run)(char* const* arrays, i64 count);  // the result, then the operands
   DType dtype, result;
   int arity;
   bool has_condition = false;  // the first operand is bool, whatever `dtype` is
-  // Optional, for two float32 operands, the second of which has one value for each row.
-  void (*run_rows)(const Tile* tiles, i64 rows, i64 columns) = nullptr;
+  const RowLoop* row_loops = nullptr;
+
+  // Bit i of `fixed` is set if operand i has one value in a row. Without such a loop, the value is
+  // laid out in memory.
+  RowLoop for_rows(unsigned fixed) const { return row_loops ? row_loops[fixed] : nullptr; }
 };
 
 void run_pointwise(const Call& call, const PointwiseLoop& loop, PointwiseOptions options);
@@ -92,17 +99,33 @@ template <class Function, class Result, class... T>
   for (i64 i = 0; i < count; ++i) out[i] = Result(Function()(operands[i]...));
 }
 
-template <class Function, class Result, class T>
-void apply_to_rows(const Tile* tiles, i64 rows, i64 columns) {
-  const Tile out = tiles[0], first = tiles[1], second = tiles[2];
-  for (i64 row = 0; row < rows; ++row) {
-    auto* results = reinterpret_cast<Stored<Result>*>(out.data + row * out.row_stride);
-    const T* values = reinterpret_cast<const T*>(first.data + row * first.row_stride);
-    const T fixed = *reinterpret_cast<const T*>(second.data + row * second.row_stride);
+template <class Function, class Result, class T, unsigned kFixed, size_t... kIndex>
+void apply_to_rows(char* const* arrays, const i64* row_strides, i64 rows, i64 columns) {
+  char* results = arrays[0];
+  const char* operands[] = {arrays[kIndex + 1]...};
+  const i64 result_stride = row_strides[0], strides[] = {row_strides[kIndex + 1]...};
+  for (; rows--; results += result_stride, ((operands[kIndex] += strides[kIndex]), ...)) {
+    const T firsts[] = {*reinterpret_cast<const T*>(operands[kIndex])...};
     TP_INDEPENDENT_ITERATIONS
-    for (i64 i = 0; i < columns; ++i) results[i] = Result(Function()(values[i], fixed));
+    for (i64 i = 0; i < columns; ++i) {
+      reinterpret_cast<Stored<Result>*>(results)[i] = Result(
+          Function()(kFixed >> kIndex & 1 ? firsts[kIndex]
+                                          : reinterpret_cast<const T*>(operands[kIndex])[i]...));
+    }
   }
 }
+
+// The first of three or more operands is too seldom fixed to build loops for.
+template <class Function, class Result, class T, size_t... kIndex>
+inline constexpr auto kRowLoops = []<unsigned... kEach>(std::integer_sequence<unsigned, kEach...>) {
+  const auto loop = []<unsigned kFixed>() -> RowLoop {
+    if constexpr (kFixed && (kFixed % 2 == 0 || (kFixed == 1 && sizeof...(kIndex) == 2))) {
+      return apply_to_rows<Function, Result, T, kFixed, kIndex...>;
+    }
+    return nullptr;
+  };
+  return std::array{loop.template operator()<kEach>()...};
+}(std::make_integer_sequence<unsigned, 1 << sizeof...(kIndex)>());
 
 template <class Function, class T, size_t... kIndex>
 constexpr PointwiseLoop element_loop(std::index_sequence<kIndex...>) {
@@ -114,8 +137,8 @@ constexpr PointwiseLoop element_loop(std::index_sequence<kIndex...>) {
                                         reinterpret_cast<const Stored<T>*>(arrays[kIndex + 1])...);
   };
   PointwiseLoop loop{run, dtype_of<T>, dtype_of<Result>, sizeof...(kIndex)};
-  if constexpr (std::is_same_v<T, float> && sizeof...(kIndex) == 2) {
-    loop.run_rows = apply_to_rows<Function, Result, T>;
+  if constexpr (std::is_same_v<T, float> && sizeof...(kIndex) > 1) {
+    loop.row_loops = kRowLoops<Function, Result, T, kIndex...>.data();
   }
   return loop;
 }

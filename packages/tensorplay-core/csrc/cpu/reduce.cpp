@@ -12,7 +12,7 @@ namespace {
 // Too short to fill a vector.
 constexpr i64 kShortRun = 8;
 // Bounds the rounding error of a sum, which adds a whole run in the input's precision.
-constexpr i64 kLongestRun = 8192;
+constexpr i64 kLongestRun = 8192, kMostLayers = 32;
 
 // Outputs are taken in groups along the innermost kept loop, and each group's elements in blocks
 // along the innermost reduced loop. In both nests operand 0 is the input, and 1 the output.
@@ -109,6 +109,10 @@ class Reduction {
       width_ = std::min({outputs, most, room / std::min(run, least_depth)});
       depth_ = room / width_;
     }
+    // Each call ends by combining a vector's lanes, which costs more than a short run does.
+    if (reducer_.takes_layers && !by_columns_ && !staged_ && reduced_.depth > 1) {
+      most_layers_ = std::min(kMostLayers, kLongestRun / run);
+    }
     kept_.loops[0].extent = pieces_of(outputs, width_);
     for (i64& stride : kept_.loops[0].strides) stride *= width_;
     for (int level = 0; level < kept_.depth; ++level) groups_ *= kept_.loops[level].extent;
@@ -147,10 +151,17 @@ class Reduction {
       }
       // Ordered reducers name elements by their place among all; the others only weigh a part.
       const i64 seen = reducer_.needs_order ? position : position - begin;
-      (by_columns_ ? reducer_.add_columns : reducer_.add_rows)(
-          tally, {tile.data, tile.row_stride, outputs, length, seen});
-      position += length;
-      pace.count(length * outputs);
+      Block block{tile.data, tile.row_stride, outputs, length, seen};
+      if (most_layers_ > 1 && length == run.extent) {
+        const LoopNest::Loop& next = reduced_.loops[1];
+        block.layers =
+            std::min({most_layers_, next.extent - at.index[1], (end - position) / length});
+        block.layer_stride = next.strides[0];
+        at.skip(reduced_, 1, block.layers - 1);
+      }
+      (by_columns_ ? reducer_.add_columns : reducer_.add_rows)(tally, block);
+      position += length * block.layers;
+      pace.count(length * block.layers * outputs);
       at.advance(reduced_, length);
     }
   }
@@ -176,7 +187,7 @@ class Reduction {
   LoopNest kept_, reduced_;  // once blocks are chosen, `kept_` steps from group to group
   LoopNest::Loop output_loop_;
   i64 length_ = 1;  // elements for each output
-  i64 groups_ = 1, width_, depth_;
+  i64 groups_ = 1, width_, depth_, most_layers_ = 1;
   bool by_columns_, staged_;
 };
 

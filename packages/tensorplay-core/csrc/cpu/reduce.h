@@ -16,11 +16,14 @@ struct Block {
   const char* data;
   i64 stride;  // in bytes, between dense runs
   i64 outputs, length, seen;
+  // A reducer that `takes_layers` may be given several such blocks of rows, evenly apart.
+  i64 layers = 1, layer_stride = 0;
 };
 
 struct Reducer {
   DType input, result;
   bool needs_order;  // elements must come in row-major order
+  bool takes_layers;
   void (*start)(Tally& tally, i64 outputs);
   void (*add_rows)(Tally& tally, const Block& block);     // a run holds one output's elements
   void (*add_columns)(Tally& tally, const Block& block);  // a run holds one element of each output

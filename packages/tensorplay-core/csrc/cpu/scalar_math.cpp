@@ -164,12 +164,6 @@ TP_KERNEL(legendre_polynomial_p) {
   return map_polynomial(call, evaluate);
 }
 
-TP_KERNEL(angle) {
-  const auto of_real = []<class T>(T x) { return x != x ? x : x < 0 ? std::numbers::pi_v<T> : 0; };
-  return try_elements<Floats>(call, of_real) ||
-         map_elements<Complexes>(call, TP_LIFT(std::arg), kLibraryCall);
-}
-
 TP_KERNEL(_conjugate) {
   return map_elements<Types<Complex64, Complex128>>(call, TP_LIFT(std::conj));
 }

@@ -151,6 +151,16 @@ constexpr auto is_leaf = [](Tensor& t) { return needs_grad(t), !t.history.node; 
 constexpr auto output_index = [](Tensor& t) { return needs_grad(t), i64(t.history.index); };
 constexpr auto gradient_node = [](Tensor& t) { return or_none(edge_of(t).node); };
 constexpr auto contiguous = [](Tensor& t) { return t.contiguous; };
+constexpr auto channels_last = [](Tensor& t) {
+  const size_t rank = t.shape.size();
+  i64 wanted = 1;
+  for (size_t place = 0; place < rank; ++place) {
+    const size_t dim = !place ? rank > 1 : place + 1 < rank ? rank - place : 0;
+    if (t.strides[dim] != wanted && t.shape[dim] != 1) return false;
+    wanted *= std::max<i64>(t.shape[dim], 1);
+  }
+  return true;
+};
 constexpr auto dense = [](Tensor& t) { return t.is_dense(); };
 constexpr auto device_address = [](Tensor& t) {
   const uintptr_t start = t.storage->block.address;
@@ -199,6 +209,7 @@ void add_tensor_type(PyObject* module) {
       property<read<retains_grad>, assign_retains_grad>("_retains_grad"),
       property<read<gradient_node>>("_gradient_node"),
       property<read<contiguous>>("_is_contiguous"),
+      property<read<channels_last>>("_is_channels_last"),
       property<read<dense>>("_is_dense"),
       property<read<device_address>>("_device_address"),
       property<read<version>>("_version"),

@@ -36,7 +36,8 @@ Ref<> call_rule(const Plan& plan) {
 namespace {
 
 // The rule returns None, one output or a list of them. An output is None if it is not wanted, a
-// tensor to take the shape and dtype of, or (shape, dtype) or (shape, dtype, strides).
+// tensor to take the shape and dtype of, or (shape, dtype) and perhaps the strides, or a tensor
+// whose order of dims to follow.
 void python_rule(Plan& plan) {
   Device& device = plan.common_device();
   const auto allocate = [&](PyObject* output) -> Ref<Tensor> {
@@ -48,7 +49,14 @@ void python_rule(Plan& plan) {
     }
     const auto parts = items_of(output);
     if (parts.size() == 2) return empty_tensor(to_shape(parts[0]), to_dtype(parts[1]), device);
-    return empty_tensor(to_shape(parts[0]), to_shape(parts[2]), to_dtype(parts[1]), device);
+    const Shape shape = to_shape(parts[0]);
+    const Tensor* model = as<Tensor>(parts[2]);
+    if (model && model->shape.size() != shape.size()) {
+      fail(ErrorKind::Runtime, "shape ", Ints(shape), " cannot be laid out as ",
+           Ints(model->shape));
+    }
+    const Shape strides = model ? dense_strides_like(shape, model->strides) : to_shape(parts[2]);
+    return empty_tensor(shape, strides, to_dtype(parts[1]), device);
   };
   const Ref<> answer = call_rule(plan);
   plan.returns_tuple = PyList_Check(answer.get());

@@ -88,6 +88,7 @@ class Tensor(TensorMethods):
     _base: Tensor | None
     _gradient_node: Node | None
     _is_contiguous: bool
+    _is_channels_last: bool
     _is_dense: bool
     _device_address: int
     _version: int

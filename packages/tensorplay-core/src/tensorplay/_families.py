@@ -35,7 +35,8 @@ def shaped(rule: Callable[..., Any]) -> Family:
     """``rule`` gets the arguments, checks them, and describes one output or a list of outputs.
 
     An output is a tensor to take the shape and dtype of, ``(shape, dtype)``,
-    ``(shape, dtype, strides)``, or None for one that is not wanted.
+    ``(shape, dtype, strides)``, or None for one that is not wanted. In place of the strides, a
+    tensor gives the order of the dims in memory.
     """
     return Family("python", rule)
 

@@ -90,10 +90,27 @@ TP_KERNEL(_softshrink) {
       {.round_numbers = true});
 }
 
+TP_KERNEL(_squared_error) {
+  return map_elements<Floats>(call,
+                              [](auto x, auto target) { return (x - target) * (x - target); });
+}
+
+TP_KERNEL(_squared_error_backward) {
+  return map_elements<Floats>(
+      call, [](auto grad, auto x, auto target) { return 2 * (x - target) * grad; });
+}
+
 TP_KERNEL(_huber) {
-  return map_elements<Floats>(call, []<class T>(T error, T delta) {
-    const T slope = std::min(std::abs(error), delta);
-    return slope * (std::abs(error) - slope / 2);
+  return map_elements<Floats>(call, []<class T>(T x, T target, T delta) {
+    const T error = std::abs(x - target), slope = std::min(error, delta);
+    return slope * (error - slope / 2);
+  });
+}
+
+TP_KERNEL(_huber_backward) {
+  return map_elements<Floats>(call, []<class T>(T grad, T x, T target, T delta) {
+    const T error = x - target, held = delta < error ? delta : error;
+    return grad * (held < -delta ? -delta : held);
   });
 }
 

@@ -1,5 +1,6 @@
 // Pointwise ops of a few instructions, which the compiler vectorises.
 #include <cmath>
+#include <numbers>
 
 #include "cpu/copy.h"
 #include "cpu/simd/brain_half_pairs.h"
@@ -100,8 +101,8 @@ TP_KERNEL(add) {
 TP_KERNEL(sub) {
   if (!is_scaled(call)) {
     const auto difference = [](auto a, auto b) { return a - b; };
-    return try_column_first(call, difference) || try_int64_rows(call, difference) ||
-           try_pairs_exactly(call, difference) || map_elements<Numbers>(call, difference);
+    return try_int64_rows(call, difference) || try_pairs_exactly(call, difference) ||
+           map_elements<Numbers>(call, difference);
   }
   return map_elements<Scaled>(call, [](auto a, auto b, auto alpha) { return a - times(alpha, b); });
 }
@@ -113,8 +114,7 @@ TP_KERNEL(mul) {
 }
 
 TP_KERNEL(true_divide) {
-  const auto quotient = [](auto a, auto b) { return a / b; };
-  return try_column_first(call, quotient) || map_elements<Inexact>(call, quotient);
+  return map_elements<Inexact>(call, [](auto a, auto b) { return a / b; });
 }
 
 TP_KERNEL(addcmul) {
@@ -159,6 +159,12 @@ TP_KERNEL(sign) {
 TP_KERNEL(sgn) {
   const auto direction = [](Complex128 z) { return z == 0.0 ? 0.0 : z / std::abs(z); };
   return try_elements<Complexes>(call, direction, kLibraryCall) || kernel_sign(call);
+}
+
+TP_KERNEL(angle) {
+  const auto of_real = []<class T>(T x) { return x != x ? x : x < 0 ? std::numbers::pi_v<T> : 0; };
+  return try_elements<Floats>(call, of_real) ||
+         map_elements<Complexes>(call, TP_LIFT(std::arg), kLibraryCall);
 }
 
 TP_KERNEL(copysign) {

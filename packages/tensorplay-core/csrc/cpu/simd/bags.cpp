@@ -21,6 +21,7 @@ class Entries {
     require_fit(table.ndim == 2 && out.ndim == 2 && table.shape[1] == out.shape[1] &&
                 bags_.view().numel == count);
     bag_count_ = out.shape[0], width = out.shape[1];
+    ahead_ = std::clamp<i64>(2048 / std::max<i64>(width, 1), 4, 32);
     if (!call[3].is_none()) {
       const View& kept = call[3].tensor();
       require_fit(kept.dtype == DType::Bool && kept.contiguous && kept.numel == count);
@@ -44,11 +45,11 @@ class Entries {
 
   // Calls `body(first, end, start of the bag)` for each run of kept entries that share a bag. A bag
   // belongs to one thread, which takes its entries in order.
-  template <class Element, class Body>
-  void for_each_run(const Element* table, const Body& body) const {
-    constexpr i64 kAhead = 16, kLongestRun = 16, kLine = 64 / sizeof(Element);
-    const i64 fetched = std::min(width, 16 * kLine), *bags = bags_.data();
-    const i64 parts = count * width < 32768 ? 1 : std::min<i64>(thread_count(), bag_count_);
+  template <class Body>
+  void for_each_run(const Body& body) const {
+    constexpr i64 kLongestRun = 64;
+    const i64* bags = bags_.data();
+    const i64 parts = count * width < 1 << 18 ? 1 : std::min<i64>(thread_count(), bag_count_);
     parallel_tasks(parts, [&](i64 part) {
       const i64 low = bag_count_ * part / parts, high = bag_count_ * (part + 1) / parts;
       InterruptPace pace;
@@ -57,10 +58,6 @@ class Entries {
         end = first + 1;
         if (bag < low || bag >= high || !is_kept(first)) continue;
         while (end < limit && bags[end] == bag && is_kept(end)) ++end;
-        // Rows lie anywhere in a table far larger than the cache.
-        for (i64 later = first + kAhead; later < std::min(count, end + kAhead); ++later) {
-          for (i64 at = 0; at < fetched; at += kLine) __builtin_prefetch(table + row(later) + at);
-        }
         body(first, end, bag * width);
         pace.count((end - first) * width);
       }
@@ -69,6 +66,17 @@ class Entries {
 
   // Where the entry's row starts.
   i64 row(i64 entry) const { return rows_.data()[entry] * width; }
+
+  // Rows lie anywhere in a table far larger than the cache. So whoever reads part of one fetches
+  // that part of a later one.
+  template <int kBytes, class Element>
+  TP_INLINE void fetch_ahead(const Element* column, i64 entry) const {
+    const char* start =
+        reinterpret_cast<const char*>(column + row(std::min(entry + ahead_, count - 1)));
+#pragma GCC unroll 8
+    for (int at = 0; at < kBytes; at += 64) __builtin_prefetch(start + at);
+  }
+
   bool is_kept(i64 entry) const { return !kept_ || kept_[entry]; }
 
   i64 count, width;
@@ -76,7 +84,7 @@ class Entries {
  private:
   Dense<i64> rows_, bags_;
   const uint8_t* kept_ = nullptr;
-  i64 bag_count_;
+  i64 bag_count_, ahead_;
 };
 
 // Reads the table where it lies if it can, as converting it could cost far more than the lookups.
@@ -100,26 +108,30 @@ TP_KERNEL(_bag_sums) {
     if (scaled) scales.emplace(call[5].tensor());
     std::fill_n(result.data(), call.out().numel, T(0));
     const T* factors = scaled ? scales->data() : nullptr;
-    entries.for_each_run(table, [&, width = entries.width](i64 first, i64 end, i64 bag) {
+    entries.for_each_run([&, width = entries.width](i64 first, i64 end, i64 bag) {
       // Each block of columns stays in registers for the whole run.
       T* out = result.data() + bag;
-      const auto add = [&]<int kVectors>(i64 column) {
-        Vec<T> sums[kVectors];
-        for (int k = 0; k < kVectors; ++k) sums[k] = load(out + column + k * kLanes<T>);
-        for (i64 entry = first; entry < end; ++entry) {
-          const auto* values = table + entries.row(entry) + column;
-          const T scale = factors ? factors[entry] : 1;
-          for (int k = 0; k < kVectors; ++k)
-            sums[k] += scale * load_widened<T>(values + k * kLanes<T>);
-        }
-        for (int k = 0; k < kVectors; ++k) store(out + column + k * kLanes<T>, sums[k]);
-      };
       i64 column = 0;
-      for (; column + 8 * kLanes<T> <= width; column += 8 * kLanes<T>) {
-        add.template operator()<8>(column);
-      }
-      for (; column + kLanes<T> <= width; column += kLanes<T>) add.template operator()<1>(column);
+      const auto add_blocks = [&]<int kVectors>() __attribute__((always_inline)) {
+        for (; column + kVectors * kLanes<T> <= width; column += kVectors * kLanes<T>) {
+          Vec<T> sums[kVectors] = {};
+          for (i64 entry = first; entry < end; ++entry) {
+            entries.fetch_ahead<kVectors * kLanes<T> * sizeof *table>(table + column, entry);
+            const auto* values = table + entries.row(entry) + column;
+            const T scale = factors ? factors[entry] : 1;
+            for (int k = 0; k < kVectors; ++k)
+              sums[k] += scale * load_widened<T>(values + k * kLanes<T>);
+          }
+          for (int k = 0; k < kVectors; ++k) {
+            store(out + column + k * kLanes<T>, load(out + column + k * kLanes<T>) + sums[k]);
+          }
+        }
+      };
+      add_blocks.template operator()<8>();
+      add_blocks.template operator()<4>();
+      add_blocks.template operator()<1>();
       for (i64 entry = first; column < width && entry < end; ++entry) {
+        entries.fetch_ahead<1>(table + column, entry);
         const auto* values = table + entries.row(entry);
         const T scale = factors ? factors[entry] : 1;
         for (i64 k = 0; k < width % kLanes<T>; ++k) {
@@ -139,9 +151,10 @@ TP_KERNEL(_bag_argmax) {
   std::fill_n(winners, call.out().numel, -1);
   with_table(call[0].tensor(), [&]<class T>(const auto* table, T) {
     const Buffer<T> peaks(call.out().numel);
-    entries.for_each_run(table, [&, width = entries.width](i64 entry, i64 end, i64 bag) {
+    entries.for_each_run([&, width = entries.width](i64 entry, i64 end, i64 bag) {
       for (; entry < end; ++entry) {
         const i64 row = entries.row(entry), index = row / width;
+        entries.fetch_ahead<256>(table, entry);
         const bool first = winners[bag] < 0;
         for (i64 k = 0; k < width; ++k) {
           const T value = convert<T>(table[row + k]);

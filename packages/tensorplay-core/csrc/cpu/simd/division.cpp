@@ -1,5 +1,5 @@
 // Rounded quotients and remainders.
-#include "cpu/simd/broadcasts.h"
+#include "cpu/pointwise.h"
 #include "cpu/simd/derived_math.h"
 #include "cpu/simd/map_vectors.h"
 
@@ -110,7 +110,7 @@ TP_KERNEL(_trunc_divide) {
   const auto of_floats = [](auto a, auto b) { return std::trunc(a / b); };
   const bool by_tensor = call[1].is_tensor() && call[1].view.numel > 1;
   return (by_tensor && try_elements<Types<Half, BrainHalf>>(call, of_narrow, kQuotient)) ||
-         try_column_first(call, of_floats) || try_elements<Floats>(call, of_floats) ||
+         try_elements<Floats>(call, of_floats) ||
          map_elements<Integers>(call, of_integers, kQuotient);
 }
 

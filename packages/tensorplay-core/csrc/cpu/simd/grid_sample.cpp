@@ -147,9 +147,8 @@ struct Corners {
     const float aligned = how.aligned, shift = how.aligned ? 0 : 0.5;
     const bool clamps = how.padding == Padding::Border;
     for (int p = 0; p < kBlock; p += kLanes<float>) {
-      const V a = load_pieces<float>(grid + 2 * p, 8), b = load_pieces<float>(grid + 2 * p + 4, 8);
-      const V front = interleave<0>(a, b), back = interleave<1>(a, b);
-      const V coordinates[] = {interleave<0>(front, back), interleave<1>(front, back)};
+      const V a = load(grid + 2 * p), b = load(grid + 2 * p + kLanes<float>);
+      const V coordinates[] = {every_other<0>(a, b), every_other<1>(a, b)};
       I masks[2][kTaps], starts[2];
       V weights[2][2];
 #pragma GCC unroll 2
@@ -160,10 +159,12 @@ struct Corners {
         const V low = splat(clamps ? 0.0f : -2), high = splat(clamps ? size - 1 : size + 2);
         const I above = wanted > low, below = wanted < high;
         const V place = above ? (below ? wanted : high) : low;
-        I start = __builtin_convertvector(place, I);
-        start += __builtin_convertvector(start, V) > place;
-        const V part = place - __builtin_convertvector(start, V);
-        if (kTaps == 1) start -= (part > 0.5f) | ((part == 0.5f) & -(start & 1));
+        V whole;
+        for (int lane = 0; lane < kLanes<float>; ++lane) {
+          whole[lane] = kTaps == 1 ? std::rint(place[lane]) : std::floor(place[lane]);
+        }
+        const I start = __builtin_convertvector(whole, I);
+        const V part = place - whole;
         starts[dim] = start;
         // A place that is not finite gives NaN, unless it is clamped.
         weights[dim][1] = clamps ? part : part + wanted * 0;
@@ -240,14 +241,21 @@ struct Corners {
     }
   }
 
-  // Elements are moved as integers, as filling a vector lane by lane is slower.
+  // A piece at a time, as filling a whole vector lane by lane is slower.
   TP_INLINE void copy_nearest(T* out, const T* plane, int count) const {
     using Word = Lane<Bits<Vec<T>>>;
-#pragma GCC unroll 8
-    for (int p = 0; p < count; ++p) {
-      reinterpret_cast<Word*>(out)[p] =
-          reinterpret_cast<const Word*>(plane)[offset[0][p]] & inside[0][p];
+    const Word* words = reinterpret_cast<const Word*>(plane);
+    constexpr int kPiece = kPieceLanes<T>;
+    int p = 0;
+#pragma GCC unroll 4
+    for (; p + kPiece <= count; p += kPiece) {
+      const auto piece = load_widened<Word, kPiece>(inside[0] + p) &
+                         [&]<size_t... kLane>(std::index_sequence<kLane...>) {
+                           return Piece<Word>{words[offset[0][p + kLane]]...};
+                         }(std::make_index_sequence<kPiece>());
+      std::memcpy(out + p, &piece, sizeof piece);
     }
+    for (; p < count; ++p) reinterpret_cast<Word*>(out)[p] = words[offset[0][p]] & inside[0][p];
   }
 
   // Calls `visit(corner, values)` with one channel's values at kLanes points.

@@ -2,6 +2,7 @@
 #include <optional>
 
 #include "cpu/copy.h"
+#include "cpu/pointwise.h"
 #include "cpu/pool.h"
 #include "cpu/simd/gemm.h"
 #include "cpu/simd/pairs.h"
@@ -70,6 +71,14 @@ struct Layout {
 template <class T>
 void multiply_floats(const View& out, const View& left, const View& right, const View* bias) {
   const Layout layout(out, left, right);
+  // With one term in each sum, it is the elementwise product of a column and a row.
+  if (layout.k == 1 && !bias && !is_float8(out.dtype)) {
+    const Value result{.view = out, .kind = Value::Kind::Tensor};
+    const Value factors[] = {{.view = left, .kind = Value::Kind::Tensor},
+                             {.view = right, .kind = Value::Kind::Tensor}};
+    map_elements<Types<T>>({&result, factors, 1, 2, out.dtype}, [](T a, T b) { return a * b; });
+    return;
+  }
   // Short matrices that share a large b are worth gathering, so that b is read once.
   if (layout.dimension_count && !layout.dimensions[0].b_stride && layout.m < 64 && layout.n >= 64 &&
       !left.contiguous) {

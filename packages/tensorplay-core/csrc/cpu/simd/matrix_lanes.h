@@ -125,6 +125,18 @@ TP_INLINE V interleave(V a, V b) {
   return interleave<kHalf>(a, b, std::make_index_sequence<sizeof(V) / sizeof(a[0])>());
 }
 
+// The even (0) or odd (1) lanes of a, and then those of b.
+template <int kFirst, class V>
+TP_INLINE V every_other(V a, V b) {
+  return [&]<size_t... kLane>(std::index_sequence<kLane...>) {
+#if defined(__clang__)
+    return __builtin_shufflevector(a, b, (kFirst + 2 * kLane)...);
+#else
+    return __builtin_shuffle(a, b, decltype(a < b){int(kFirst + 2 * kLane)...});
+#endif
+  }(std::make_index_sequence<sizeof(V) / sizeof(a[0])>());
+}
+
 // Transposes the square that each piece forms with those beside it in the other vectors.
 template <class V, int kCount>
 TP_INLINE void transpose_pieces(V (&rows)[kCount]) {

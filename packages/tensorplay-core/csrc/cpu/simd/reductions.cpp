@@ -105,31 +105,42 @@ TP_INLINE auto combine_tree(Op op, const Get& get) {
 }
 
 // Two levels of trees keep the chain of roundings, and of dependent instructions, short.
-template <class Op, class Term = Itself, class T>
-TP_INLINE T combine_run(const T* run, i64 length) {
+template <class Op, class Term, class T>
+TP_INLINE Vec<T> combine_in_lanes(const T* run, i64 length) {
   constexpr Op op;
   constexpr Term term;
   constexpr T identity = Op::template kIdentity<T>;
+  constexpr int kStep = kLanes<T>;
+  Vec<T> total = splat(identity);
+  while (length >= 8 * kStep) {
+    Vec<T> partial = splat(identity);
+    for (int trees = 0; trees < 16 && length >= 8 * kStep; ++trees) {
+      partial =
+          op(combine_tree<8>(op, [&](int i) { return term(load(run + i * kStep)); }), partial);
+      run += 8 * kStep, length -= 8 * kStep;
+    }
+    total = op(partial, total);
+  }
+  Vec<T> rest = splat(identity);
+  if (length % kStep) rest = term(load_first(run + (length & -kStep), length % kStep, identity));
+  for (; length >= kStep; run += kStep, length -= kStep) rest = op(term(load(run)), rest);
+  return op(total, rest);
+}
+
+// All that a block of rows holds for one output.
+template <class Op, class T, class Term = Itself>
+TP_INLINE T combine_runs(const Block& block, i64 output) {
+  const T* run = run_of<T>(block, output);
   if constexpr (kIsComplex<T>) {
     T total = run[0];
-    for (i64 i = 1; i < length; ++i) total = op(total, run[i]);
+    for (i64 i = 1; i < block.length; ++i) total = Op()(total, run[i]);
     return total;
   } else {
-    constexpr int kStep = kLanes<T>;
-    Vec<T> total = splat(identity);
-    while (length >= 8 * kStep) {
-      Vec<T> partial = splat(identity);
-      for (int trees = 0; trees < 16 && length >= 8 * kStep; ++trees) {
-        partial =
-            op(combine_tree<8>(op, [&](int i) { return term(load(run + i * kStep)); }), partial);
-        run += 8 * kStep, length -= 8 * kStep;
-      }
-      total = op(partial, total);
+    Vec<T> total = splat(Op::template kIdentity<T>);
+    for (i64 layer = 0; layer < block.layers; ++layer, run += block.layer_stride / sizeof(T)) {
+      total = Op()(combine_in_lanes<Op, Term>(run, block.length), total);
     }
-    Vec<T> rest = splat(identity);
-    if (length % kStep) rest = term(load_first(run + (length & -kStep), length % kStep, identity));
-    for (; length >= kStep; run += kStep, length -= kStep) rest = op(term(load(run)), rest);
-    return fold_lanes(op(total, rest), op);
+    return fold_lanes(total, Op());
   }
 }
 
@@ -148,7 +159,7 @@ template <class Op, class T, class Wide = T, class Term = Itself>
 struct Fold {
   using Input = T;
   using Result = Wide;
-  static constexpr bool kNeedsOrder = false;
+  static constexpr bool kNeedsOrder = false, kTakesLayers = !kIsComplex<T>;
 
   static void start(Tally& tally, i64 outputs) {
     std::fill_n(array_in<Wide>(tally.results), outputs, Op::template kIdentity<Wide>);
@@ -158,7 +169,7 @@ struct Fold {
     const Block block = shared;
     Wide* results = array_in<Wide>(tally.results);
     for (i64 i = 0; i < block.outputs; ++i) {
-      results[i] = Op()(results[i], Wide(combine_run<Op, Term>(run_of<T>(block, i), block.length)));
+      results[i] = Op()(results[i], Wide(combine_runs<Op, T, Term>(block, i)));
     }
   }
 
@@ -187,7 +198,7 @@ template <class Op, class T>
 struct Locate {
   using Input = T;
   using Result = i64;
-  static constexpr bool kNeedsOrder = true;
+  static constexpr bool kNeedsOrder = true, kTakesLayers = false;
 
   static void start(Tally& tally, i64 outputs) {
     std::fill_n(array_in<i64>(tally.results), outputs, 0);
@@ -213,7 +224,7 @@ struct Locate {
   static void add_rows(Tally& tally, const Block& block) {
     for (i64 i = 0; i < block.outputs; ++i) {
       const T* run = run_of<T>(block, i);
-      const T value = combine_run<Op>(run, block.length);
+      const T value = combine_runs<Op, T>(block, i);
       if (!Op::beats(value, array_in<T>(tally.extras)[i])) continue;
       array_in<T>(tally.extras)[i] = value;
       array_in<i64>(tally.results)[i] = block.seen + find(run, block.length, value);
@@ -252,7 +263,7 @@ template <class T>
 struct Deviation {
   using Input = T;
   using Result = double;
-  static constexpr bool kNeedsOrder = false;
+  static constexpr bool kNeedsOrder = false, kTakesLayers = false;
 
   // Joins `length` elements to the `seen` before them.
   struct Join {
@@ -333,6 +344,7 @@ template <class R>
 constexpr Reducer kReducer{dtype_of<typename R::Input>,
                            dtype_of<typename R::Result>,
                            R::kNeedsOrder,
+                           R::kTakesLayers,
                            R::start,
                            R::add_rows,
                            R::add_columns,

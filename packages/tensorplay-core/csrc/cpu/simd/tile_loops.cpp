@@ -1,7 +1,7 @@
 // Moving tiles, and the common casts.
 #include <utility>
 
-#include "cpu/simd/vec.h"
+#include "cpu/simd/matrix_lanes.h"
 #include "cpu/tile.h"
 
 namespace tp::cpu::TP_ISA {
@@ -50,15 +50,48 @@ template <int kSize>
   }
 }
 
-// Alternates the lanes of the lower (kHalf = 0) or upper halves of two vectors.
-template <int kHalf, class V, int... kLane>
-TP_INLINE V interleave(V a, V b, std::integer_sequence<int, kLane...>) {
-  constexpr int kCount = sizeof...(kLane);
-#if defined(__clang__)
-  return __builtin_shufflevector(a, b, (kHalf * kCount / 2 + kLane / 2 + kLane % 2 * kCount)...);
-#else
-  return __builtin_shuffle(a, b, V{(kHalf * kCount / 2 + kLane / 2 + kLane % 2 * kCount)...});
-#endif
+// For a source with gaps between its elements. Whole vectors are stored, as stores are the limit.
+template <class T>
+[[gnu::noinline]] void close_gaps(Tile to, Tile from, i64 rows, i64 columns) {
+  const i64 step = from.column_stride / sizeof(T);
+  for (; rows--; to.data += to.row_stride, from.data += from.row_stride) {
+    T* __restrict target = reinterpret_cast<T*>(to.data);
+    const T* __restrict source = reinterpret_cast<const T*>(from.data);
+    i64 column = 0;
+    // One of each pair, as in a complex number's part or a rotary embedding, takes a shuffle.
+    if (step == 2) {
+      for (; column < columns; ++column) target[column] = source[2 * column];
+    }
+#pragma GCC unroll 2
+    for (; column + kPieceLanes<T> <= columns; column += kPieceLanes<T>) {
+      const auto piece = [&]<size_t... kLane>(std::index_sequence<kLane...>) {
+        return Piece<T>{source[(column + kLane) * step]...};
+      }(std::make_index_sequence<kPieceLanes<T>>());
+      std::memcpy(target + column, &piece, sizeof piece);
+    }
+    for (; column < columns; ++column) target[column] = source[column * step];
+  }
+}
+
+// As `transpose`, for at least a vector's worth of columns: a vector holds several squares.
+template <class T>
+void transpose_by_vectors(Tile to, Tile from, i64 rows, i64 columns) {
+  constexpr int kSide = kPieceLanes<T>;
+  const i64 stride = from.column_stride / sizeof(T);
+  for (i64 next_row = 0; next_row < rows; next_row += kSide) {
+    const i64 row = std::min(next_row, rows - kSide);
+    for (i64 next_column = 0; next_column < columns; next_column += kLanes<T>) {
+      const i64 column = std::min(next_column, columns - kLanes<T>);
+      const T* source = reinterpret_cast<const T*>(from.data) + column * stride + row;
+      Vec<T> lines[kSide];
+      for (int i = 0; i < kSide; ++i)
+        lines[i] = load_pieces<T>(source + i * stride, kSide * stride);
+      transpose_pieces(lines);
+      for (int i = 0; i < kSide; ++i) {
+        store(reinterpret_cast<T*>(to.data + (row + i) * to.row_stride) + column, lines[i]);
+      }
+    }
+  }
 }
 
 // For a source whose columns are dense, in squares of 16 bytes a side: the widest at which every
@@ -66,7 +99,9 @@ TP_INLINE V interleave(V a, V b, std::integer_sequence<int, kLane...>) {
 template <class T>
 void transpose(Tile to, Tile from, i64 rows, i64 columns) {
   constexpr int kSide = 16 / sizeof(T);
-  constexpr auto lanes = std::make_integer_sequence<int, kSide>();
+  if constexpr (sizeof(T) >= 4 && kVectorBytes > 16) {
+    if (columns >= kLanes<T>) return transpose_by_vectors<T>(to, from, rows, columns);
+  }
   for (i64 next_row = 0; next_row < rows; next_row += kSide) {
     const i64 row = std::min(next_row, rows - kSide);
     for (i64 next_column = 0; next_column < columns; next_column += kSide) {
@@ -78,8 +113,8 @@ void transpose(Tile to, Tile from, i64 rows, i64 columns) {
 #pragma GCC unroll 4
       for (int round = 1; round < kSide; round *= 2) {
         for (int i = 0; i < kSide / 2; ++i) {
-          mixed[2 * i] = interleave<0>(lines[i], lines[i + kSide / 2], lanes);
-          mixed[2 * i + 1] = interleave<1>(lines[i], lines[i + kSide / 2], lanes);
+          mixed[2 * i] = interleave<0>(lines[i], lines[i + kSide / 2]);
+          mixed[2 * i + 1] = interleave<1>(lines[i], lines[i + kSide / 2]);
         }
         for (int i = 0; i < kSide; ++i) lines[i] = mixed[i];
       }
@@ -115,6 +150,7 @@ void move_as(const Tile& to, const Tile& from, i64 rows, i64 columns) {
       return collides ? transpose_staged<T>(to, from, rows, columns)
                       : transpose<T>(to, from, rows, columns);
     }
+    if (columns >= 16) return close_gaps<T>(to, from, rows, columns);
   }
   move_elements<kSize>(to, from, rows, columns);
 }
@@ -146,7 +182,13 @@ void move(const Tile& to, const Tile& from, i64 rows, i64 columns) {
 }
 
 #if defined(__F16C__) || defined(__aarch64__)
-#if defined(__F16C__)
+#if defined(__AVX512F__)
+constexpr int kHalves = 16;
+TP_INLINE auto widen(Vec<uint16_t, 16> x) { return _mm512_maskz_cvtph_ps(0xffff, __m256i(x)); }
+TP_INLINE auto narrow(Vec<float, 16> x) {
+  return _mm512_maskz_cvtps_ph(0xffff, x, _MM_FROUND_TO_NEAREST_INT);
+}
+#elif defined(__F16C__)
 constexpr int kHalves = 8;
 TP_INLINE auto widen(Vec<uint16_t, 8> x) { return _mm256_cvtph_ps(__m128i(x)); }
 TP_INLINE auto narrow(Vec<float, 8> x) { return _mm256_cvtps_ph(x, _MM_FROUND_TO_NEAREST_INT); }

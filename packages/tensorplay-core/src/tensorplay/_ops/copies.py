@@ -90,22 +90,12 @@ def clone(input: Tensor, *, memory_format: MemoryFormat | None = None) -> Tensor
 @tensor_method
 def is_contiguous(self: Tensor, memory_format: MemoryFormat = _layouts.contiguous_format) -> bool:
     """Whether the elements lie in memory in that order, without gaps."""
-    rank = _layouts.CHANNELS_LAST_RANK.get(memory_format)
-    if rank is None:
+    if memory_format is _layouts.contiguous_format:
         return self._is_contiguous
-    shape, strides, wanted = self.shape, self.stride(), 1
-    if len(strides) != rank:
-        return False
-    if rank == 4:  # the usual answer, in a third of the loop's time
-        _, channels, height, width = shape
-        row = width * channels
-        if strides == (height * row, 1, row, channels) and height * row:
-            return True
-    for dim in (1, 3, 2, 0) if rank == 4 else (1, 4, 3, 2, 0):
-        if strides[dim] != wanted and shape[dim] != 1:
-            return False
-        wanted *= shape[dim] or 1
-    return True
+    # A format is hashed in Python, which would take most of this call's time.
+    is_2d = memory_format is _layouts.channels_last
+    rank = 4 if is_2d else _layouts.CHANNELS_LAST_RANK.get(memory_format)
+    return self._is_contiguous if rank is None else self.ndim == rank and self._is_channels_last
 
 
 @op(namespace=None, method=True)

@@ -70,7 +70,7 @@ def as_index(index: Tensor, error: type[Exception] = RuntimeError) -> Tensor:
 def _index_vector(index: Tensor) -> Tensor:
     if index.ndim > 1:
         raise IndexError(f"the index must be a vector, but has shape {tuple(index.shape)}")
-    return as_index(index if index.ndim else index.view(1))
+    return as_index(index if index.ndim else index.unsqueeze(0))
 
 
 @op(method=True, strict_out=True)
@@ -204,6 +204,8 @@ def unravel_index(indices: Tensor, shape: Ints) -> Tensors:
 @op(method=True, strict_out=True)
 def take(input: Tensor, index: Tensor) -> Tensor:
     """The elements at positions that count in row-major order."""
+    if 16 * index.numel() >= input.numel():  # a copy then costs less than dividing the positions
+        input = input.contiguous()
     return _index(*_flat_positions(input, index), 0, True)
 
 

@@ -7,6 +7,7 @@ import warnings
 
 import tensorplay as tp
 from tensorplay._C import Tensor
+from tensorplay._dtypes import is_inexact
 from tensorplay._families import like_input, pointwise
 from tensorplay._ops._checks import require_within
 from tensorplay._ops._common import require_floating, require_same_dtype, widened
@@ -17,7 +18,7 @@ from tensorplay._types import Operand
 _F = "nn.functional"
 
 
-def _errors(input: Tensor, target: Tensor, weight: Tensor | None = None) -> Tensor:
+def _compared(input: Tensor, target: Tensor, weight: Tensor | None = None) -> tuple[Tensor, Tensor]:
     if input.shape != target.shape:
         warnings.warn(
             f"the target's shape {tuple(target.shape)} differs from the input's "
@@ -28,11 +29,31 @@ def _errors(input: Tensor, target: Tensor, weight: Tensor | None = None) -> Tens
         raise ValueError(
             f"weight has shape {tuple(weight.shape)}, but the input has {tuple(input.shape)}"
         )
-    return widened(input) - widened(target)
+    return widened(input), widened(target)
 
 
 def _weighted(losses: Tensor, weight: Tensor | None) -> Tensor:
     return losses if weight is None else losses * weight
+
+
+def _require_floating_error(input: Tensor, target: Tensor) -> None:
+    require_floating(target if target.is_complex() or not is_inexact(input.dtype) else input)
+
+
+@op(pointwise())
+def _squared_error(input: Tensor, target: Tensor) -> Tensor:
+    return (input - target).square()
+
+
+@op(pointwise())
+def _squared_error_backward(grad: Tensor, input: Tensor, target: Tensor) -> Tensor:
+    return 2 * (input - target) * grad
+
+
+_squared_error.vjp(
+    input=lambda grad, input, target: _squared_error_backward(grad, input, target),
+    target=lambda grad, input, target: _squared_error_backward(grad, target, input),
+)
 
 
 @op(namespace=_F, autocast="float32")
@@ -45,8 +66,8 @@ def mse_loss(
     weight: Tensor | None = None,
 ) -> Tensor:
     """The squared error."""
-    losses = _weighted(_errors(input, target, weight).square(), weight)
-    require_floating(losses)
+    _require_floating_error(input, target)
+    losses = _weighted(_squared_error(*_compared(input, target, weight)), weight)
     reduction = chosen_reduction(size_average, reduce, reduction)
     return reduced(losses, reduction, loss_dtype(losses, input, target), weight)
 
@@ -61,18 +82,27 @@ def l1_loss(
     weight: Tensor | None = None,
 ) -> Tensor:
     """The absolute error."""
-    losses = _weighted(_errors(input, target, weight).abs(), weight)
+    losses = _weighted(tp.sub(*_compared(input, target, weight)).abs(), weight)
     reduction = chosen_reduction(size_average, reduce, reduction)
     return reduced(losses, reduction, loss_dtype(losses, input, target), weight)
 
 
 @op(pointwise())
-def _huber(errors: Tensor, delta: float) -> Tensor:
+def _huber(input: Tensor, target: Tensor, delta: float) -> Tensor:
+    errors = input - target
     slopes = errors.clamp(-delta, delta)
     return slopes * errors.sub(slopes, alpha=0.5)
 
 
-_huber.vjp(errors=lambda grad, errors, delta: grad * errors.clamp(-delta, delta))
+@op(pointwise())
+def _huber_backward(grad: Tensor, input: Tensor, target: Tensor, delta: float) -> Tensor:
+    return grad * (input - target).clamp(-delta, delta)
+
+
+_huber.vjp(
+    input=lambda grad, input, target, delta: _huber_backward(grad, input, target, delta),
+    target=lambda grad, input, target, delta: _huber_backward(grad, target, input, delta),
+)
 
 
 @op(namespace=_F, autocast="float32")
@@ -87,7 +117,7 @@ def huber_loss(
     if not delta > 0:
         raise RuntimeError(f"delta must be positive, but got {delta}")
     require_floating(input)
-    losses = _weighted(_huber(_errors(input, target, weight), delta), weight)
+    losses = _weighted(_huber(*_compared(input, target, weight), delta), weight)
     return reduced(losses, reduction, input.dtype)
 
 
@@ -105,10 +135,10 @@ def smooth_l1_loss(
         raise RuntimeError(f"beta cannot be negative, but got {beta}")
     if not beta:
         return l1_loss(input, target, size_average, reduce, reduction)
-    errors = _errors(input, target)
-    require_floating(errors)
+    _require_floating_error(input, target)
+    losses = _huber(*_compared(input, target), beta)
     reduction = chosen_reduction(size_average, reduce, reduction)
-    losses = reduced(_huber(errors, beta), reduction, errors.dtype)
+    losses = reduced(losses, reduction, losses.dtype)
     return (losses if beta == 1 else losses / beta).to(loss_dtype(losses, input, target))
 
 

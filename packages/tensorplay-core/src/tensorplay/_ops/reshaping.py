@@ -22,12 +22,13 @@ def view(
     input: Tensor, *shape: Any, size: Ints | None = None, dtype: DType | None = None
 ) -> Tensor:
     """The same memory in another shape, or as another dtype. One size may be -1."""
-    given = (*shape, *(each for each in (size, dtype) if each is not None))
-    if len(given) == 1 and isinstance(given[0], dtype_class):
+    if size is not None or dtype is not None:
+        shape += tuple(each for each in (size, dtype) if each is not None)
+    if len(shape) == 1 and isinstance(shape[0], dtype_class):
         return (
-            _view(input, input.shape) if given[0] is input.dtype else _view_dtype(input, given[0])
+            _view(input, input.shape) if shape[0] is input.dtype else _view_dtype(input, shape[0])
         )
-    return _view(input, *given)
+    return _view(input, *shape)
 
 
 @op(method=True)

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 import tensorplay as tp
 from tensorplay._C import Tensor
 from tensorplay._families import shaped
-from tensorplay._layouts import strides_for, strides_in_order
+from tensorplay._layouts import strides_for
 from tensorplay._ops._common import with_size, wrap_dim, wrap_dims
 from tensorplay._registry import op
 from tensorplay._types import DType, Ints, Number, Sizes
@@ -22,7 +22,7 @@ def _each_run(runs: Ints) -> Iterator[Ints]:
 
 def _spliced_layout(
     input: Tensor, runs: Ints, value: Number, keep_order: bool
-) -> tuple[Ints, DType] | tuple[Ints, DType, Ints]:
+) -> tuple[Ints, DType] | tuple[Ints, DType, Ints | Tensor]:
     sizes = list(input.shape)
     for dim in runs[::4]:
         sizes[dim] = 0
@@ -32,7 +32,7 @@ def _spliced_layout(
     if input._is_contiguous:
         return shape, input.dtype
     if keep_order:
-        return shape, input.dtype, strides_in_order(shape, input.dim_order())
+        return shape, input.dtype, input
     strides = strides_for(shape, input.memory_format()) if input.ndim in (4, 5) else None
     return (shape, input.dtype, strides) if strides else (shape, input.dtype)
 
@@ -62,7 +62,7 @@ def _splice(input: Tensor, runs: Ints, value: Number, keep_order: bool) -> Tenso
     return input
 
 
-@op(shaped(lambda grad, runs, shape: (shape, grad.dtype)))
+@op(shaped(lambda grad, runs, shape: (shape, grad.dtype, grad)))
 def _splice_backward(grad: Tensor, runs: Ints, shape: Ints) -> Tensor:
     """Adds each element up at the position that ``_splice`` took it from."""
     for dim, sources in _sources(runs, shape, grad):

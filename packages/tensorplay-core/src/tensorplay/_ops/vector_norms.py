@@ -101,7 +101,7 @@ def vector_norm(
     if ord in _ONE_PASS:
         return _ONE_PASS[ord](x, dim, keepdim)
     if ord == 0:
-        return _taxicab_norm(tp.where(x.isnan(), 1, x.sign()), dim, keepdim)
+        return _taxicab_norm(tp.where(x != 0, 1, x), dim, keepdim)
     if ord == -math.inf:
         return x.abs().amin(dim, keepdim)
     total = _flat_power(widened(x).abs(), ord).sum(dim, keepdim)

@@ -140,7 +140,7 @@ def _checked(op: Op[Any], args: tuple[Any, ...]) -> None:
     _softmax _softmax_backward _log_softmax _log_softmax_backward
     _cumsum _cumprod _logcumsumexp _cummax _cummin _linear_scan _sort _topk _index_at_rank
     _gather _scatter _scatter_nonlinear _fft_complex _fft_from_real _fft_to_real
-    _huber _binary_cross_entropy _floored _root_of_square _standard_gamma_grad _dirichlet_grad
+    _binary_cross_entropy _floored _root_of_square _standard_gamma_grad _dirichlet_grad
     _require_within _check_weights _require_success
     _cholesky _ldl_factor _lu_factor _row_order _eigh _eig _svd _matrix_exp geqrf _qr
 """)

@@ -126,7 +126,7 @@ _NAMED: dict[Rule, str] = {
         _to_patches _from_patches _resample _unpool _fft_complex _fft_from_real _fft_to_real
     """,
     _bilinear: "mul _bmm linear _conv _conv_transpose _conv_weight_grad",
-    _by_formula: "_softmax _huber _binary_cross_entropy _floored _root_of_square",
+    _by_formula: "_softmax _binary_cross_entropy _floored _root_of_square",
     # Elsewhere a formula comes first, as it may say what the decomposition does not.
     _by_decomposition: """
         _layer_norm _channel_norm _attention _cross_entropy _log_softmax _recurrence

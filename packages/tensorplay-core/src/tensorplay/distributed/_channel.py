@@ -24,7 +24,7 @@ from tensorplay.distributed._staging import check_storage
 Transfers = Sequence[tuple[Tensor, int]]
 
 _SMALL = 1 << 17  # bytes that a rank would rather receive at once than have a second round
-_SEGMENT = 1 << 24  # bytes reduced at a time, which bounds the scratch memory
+_SEGMENT = 1 << 22  # bytes reduced at a time, which stay in the cache from their sum to their send
 COMBINE = {
     "sum": tp.add,
     "avg": tp.add,
@@ -143,6 +143,7 @@ class Channel:
             sends = [each for each in sends if each[1] != self.rank]
         if sends or remote:
             yield from self.transfer(self.collective, sends, remote, self.tag, self.mpi.ANY_TAG)
+            self.lane.rounds += 1
 
     def transfer(
         self, comm: Any, sends: Transfers, receives: Transfers, tag: int, wanted: int

@@ -158,6 +158,8 @@ class Lane:
 
     def __init__(self, is_timed: bool) -> None:
         self.is_timed, self.works, self.lock = is_timed, deque[Work](), threading.Lock()
+        #: An operation counts its rounds here, since many quick ones would look like a wait.
+        self.rounds = 0
 
     def submit(self, work: Work, wait: bool) -> Work:
         work._lane, work._future._drive = self, work._drive
@@ -194,11 +196,12 @@ class Lane:
         with self.lock:
             if not self.works:
                 return _LONGEST_NAP
-            work, before = self.works[0], time.thread_time()
+            work, rounds, before = self.works[0], self.rounds, time.thread_time()
             if self.is_timed and work._started == NEVER:
                 work._started = time.monotonic()
             if peer := work._step():
-                return 0 if time.thread_time() - before > _BUSY_POLL else peer.longest_nap
+                has_moved = self.rounds != rounds or time.thread_time() - before > _BUSY_POLL
+                return 0 if has_moved else peer.longest_nap
             self.works.popleft()
             if not self.is_timed:
                 _background.lanes.discard(self)

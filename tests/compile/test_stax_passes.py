@@ -207,6 +207,16 @@ def test_kept_weights_notice_every_write(write):
                 compiled.check(x, rtol=1e-3, atol=1e-2)
 
 
+@pytest.mark.parametrize("setting", ["0", "1"])
+def test_the_switch_for_kept_weights(setting, monkeypatch):
+    monkeypatch.setenv("TENSORPLAY_KEEP_WEIGHTS", setting)
+    model, x = Block(16).eval(), tp.randn(1, 3, 8, 8)
+    with tp.no_grad(), without_compiler():
+        compiled = Compiled(model, x)
+        compiled.check(x, rtol=1e-3, atol=1e-3)
+    assert bool(compiled.plans[0].programs.watched) == (setting == "1")
+
+
 def test_an_array_taken_earlier_is_noticed_and_restless_weights_are_not_kept():
     model, x = Block(16).eval(), tp.randn(1, 3, 8, 8)
     array = model.second.weight.detach().numpy()

@@ -111,3 +111,20 @@ def test_out_is_written_directly_where_it_fits():
     line = tp.arange(5.0)
     with pytest.raises(RuntimeError, match="single memory location"):
         tp.neg(line[:-1], out=line[1:])
+
+
+def test_out_of_other_ops_takes_a_copy_and_counts_as_a_write():
+    x, out = tp.rand(4, 4), tp.zeros(4, 8)[:, ::2]
+    loss = (tp.ones(4, 4, requires_grad=True) * out).sum()
+    assert tp.mm(x, x, out=out) is out
+    assert out.equal(x @ x)
+    with pytest.raises(RuntimeError, match=r"in.?place"):
+        loss.backward()
+    with pytest.raises(RuntimeError, match="automatic differentiation"):
+        tp.mm(x, x, out=tp.zeros(4, 4, requires_grad=True))
+    with pytest.raises(RuntimeError, match="single memory location"):
+        tp.mm(x, x, out=tp.zeros(4).expand(4, 4))
+    with tp.inference_mode():
+        frozen = tp.zeros(4, 4)
+    with pytest.raises(RuntimeError, match="inference tensor"):
+        tp.mm(x, x, out=frozen)

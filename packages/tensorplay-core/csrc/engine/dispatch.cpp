@@ -203,19 +203,34 @@ void default_to_out(const Definition& definition, Arguments& args, const Tensor&
   if (args[device] == Py_None) args.set(device, as_object(&out.device()));
 }
 
-// Whether a pointwise kernel can fill `out` itself, with nothing to record, resize, cast or refuse.
-bool takes_result_directly(const Definition& definition, const Arguments& args, Tensor& out) {
-  static const Family& pointwise = find_family("pointwise");
-  if (definition.family != &pointwise || out.handler || repeats_elements(out)) return false;
+// Whether there is nothing to record or refuse in writing to `out`.
+bool is_plain_destination(const Definition& definition, const Arguments& args, Tensor& out,
+                          bool may_be_operand) {
+  if (out.handler || repeats_elements(out)) return false;
   const Demands demands = survey(definition, args);
   bool plain = !demands.handler && !demands.grad && !(grad_enabled() && needs_grad(out));
   for_each_tensor(definition, args, [&](Tensor& tensor, size_t) {
-    plain = plain && overlap_of(out, tensor) != Overlap::Partial;
+    const Overlap overlap = overlap_of(out, tensor);
+    plain = plain && (may_be_operand ? overlap != Overlap::Partial : overlap == Overlap::None);
   });
-  if (!plain) return false;
+  return plain;
+}
+
+// Whether a pointwise kernel can fill `out` itself, with nothing to resize or cast.
+bool takes_result_directly(const Definition& definition, const Arguments& args, Tensor& out) {
+  static const Family& pointwise = find_family("pointwise");
+  if (definition.family != &pointwise || !is_plain_destination(definition, args, out, true)) {
+    return false;
+  }
   Plan plan{definition, args, &out};
   pointwise.rule(plan);
   return plan.outs[0].get() == &out;
+}
+
+bool fits_as_it_is(Tensor& result, const Tensor& out) {
+  return !result.handler && !needs_grad(result) && result.dtype == out.dtype &&
+         &result.device() == &out.device() && std::ranges::equal(result.shape, out.shape) &&
+         overlap_of(result, out) == Overlap::None;
 }
 
 Ref<> dispatch_with_out(const Definition& definition, Arguments& args, PyObject* out) {
@@ -228,8 +243,17 @@ Ref<> dispatch_with_out(const Definition& definition, Arguments& args, PyObject*
   }
   if (tensor) default_to_out(definition, args, *tensor);
   SwitchScope no_autocast(0, kAutocast);
-  return call(TP_PYTHON("_arguments", write_out), out, dispatch(definition, args),
-              definition.function, make_tuple(args.all()));
+  const Ref<> result = dispatch(definition, args);
+  Tensor* value = as<Tensor>(result.get());
+  if (tensor && value && fits_as_it_is(*value, *tensor) &&
+      is_plain_destination(definition, args, *tensor, false)) {
+    check_writable(*tensor);
+    ++*tensor->shared_version();
+    copy_into(*tensor, *value);
+    return out;
+  }
+  return call(TP_PYTHON("_arguments", write_out), out, result, definition.function,
+              make_tuple(args.all()));
 }
 
 bool has_override(PyObject* object, int depth = 0) {

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+import os
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -24,6 +25,13 @@ _PLANS_THAT_KEEP_WEIGHTS = 4
 _WATCHERS = (_state.HANDLER, _state.SAVED_TENSOR_HOOKS, _state.NODE_OBSERVER)
 _PLAIN = (Node, int, float, complex, str, range, type, type(None), type(...))
 _SETTINGS = (tp.dtype, tp.device, tp.layout, tp.memory_format)
+
+
+def _may_keep_weights() -> bool:
+    setting = os.environ.get("TENSORPLAY_KEEP_WEIGHTS", "1")
+    if setting not in ("0", "1"):
+        raise ValueError(f"TENSORPLAY_KEEP_WEIGHTS must be 0 or 1, but is {setting!r}")
+    return setting == "1"
 
 
 def runner_for(graph: Graph) -> Runner:
@@ -141,7 +149,7 @@ class Region:
                 values,
                 previous.lessons
                 if isinstance(previous, Plan)
-                else Lessons(len(self.plans) < _PLANS_THAT_KEEP_WEIGHTS),
+                else Lessons(_may_keep_weights() and len(self.plans) < _PLANS_THAT_KEEP_WEIGHTS),
             )
         except Unsupported as error:
             plan = self._split(error.node if isinstance(error, Stuck) else None)

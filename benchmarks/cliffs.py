@@ -45,6 +45,8 @@ _FUNCTIONS = """
     arange zeros_like ones_like full_like rand randn randint randperm randn_like multinomial
     bernoulli conv1d conv2d conv3d conv_transpose1d conv_transpose2d lstm gru lstm_cell gru_cell
     rms_norm cosine_similarity pixel_shuffle Tensor.contiguous Tensor.copy_ Tensor.repeat
+    Tensor.view Tensor.to Tensor.float Tensor.type_as Tensor.expand_as t select unflatten movedim
+    detach empty empty_like cumprod take_along_dim searchsorted linspace meshgrid
     Tensor.expand Tensor.half Tensor.bfloat16 Tensor.long Tensor.uniform_ Tensor.normal_
 """
 _LAYERS = """

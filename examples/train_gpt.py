@@ -170,7 +170,7 @@ def train(
     training, held_out = tokens[:split], tokens[split:]
     report_at = {math.ceil(steps * part / REPORTS) for part in range(1, REPORTS + 1)}
     print(f"step {done:5}: validation loss {validation_loss(model, held_out):.3f}", flush=True)
-    progress = tqdm(range(done + 1, steps + 1), unit="step", leave=False)
+    progress = tqdm(range(done + 1, steps + 1), unit="step", leave=False, disable=None)
     for step in progress:
         optimizer.param_groups[0]["lr"] = learning_rate(step, steps)
         loss = loss_at(model, training, tp.randint(split - CONTEXT, (BATCH,)))

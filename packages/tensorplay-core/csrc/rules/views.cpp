@@ -56,6 +56,28 @@ void view(Layout& layout, const Arguments& args) {
 }
 TP_VIEW_FAMILY(view);
 
+// (input, dtype)
+void reinterpret(Layout& layout, const Arguments& args) {
+  const Tensor& input = args.tensor(0);
+  layout.dtype = to_dtype(args.at(1));
+  const i64 before = size_of(input.dtype), after = size_of(layout.dtype);
+  if (before == after) return;
+  bool fits = !layout.shape.empty() && layout.strides[layout.shape.size() - 1] == 1;
+  const auto recount = [&](i64& count) {
+    fits = fits && !__builtin_mul_overflow(count, before, &count) && count % after == 0;
+    count /= after;
+  };
+  for (size_t dim = 0; dim < layout.shape.size(); ++dim) {
+    recount(dim + 1 < layout.shape.size() ? layout.strides[dim] : layout.shape[dim]);
+  }
+  recount(layout.offset);
+  if (fits) return void(checked_span(layout.shape, layout.strides));
+  fail(ErrorKind::Runtime, "cannot see ", input.dtype, " as ", layout.dtype, " for shape ",
+       Ints(input.shape), ", strides ", Ints(input.strides), " and offset ", input.offset,
+       ": the last dim must have stride 1, and all else be whole elements of both");
+}
+TP_VIEW_FAMILY(reinterpret);
+
 // (input, size)
 void expand(Layout& layout, const Arguments& args) {
   Shape shape = args.ints(1), strides(shape.size());

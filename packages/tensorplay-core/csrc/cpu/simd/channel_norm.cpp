@@ -47,10 +47,14 @@ struct Shape {
 
   double group_elements() const { return double(rows) * run * group_size; }
 
+  // A slab that is `read_once` need not fit the cache, and is better wide enough to stream.
   template <class Body>
-  void for_slabs(const Body& body) const {
+  void for_slabs(bool read_once, const Body& body) const {
     const i64 size = rows * run * group_size;
-    const i64 taken = run == 1 ? groups : std::min(groups, divide_up(kGrain / 2, size));
+    i64 taken = run == 1 ? groups : std::min(groups, divide_up(kGrain / 2, size));
+    if (read_once) {
+      taken = std::max(taken, std::min(divide_up(4096, run * group_size), groups / thread_count()));
+    }
     const i64 slabs = divide_up(groups, taken);
     parallel_for(samples * slabs, divide_up(kGrain, taken * size), [&](i64 begin, i64 end) {
       for (i64 task = begin; task < end; ++task) {
@@ -257,7 +261,7 @@ void normalise(const Call& call, const Shape& shape) {
     std::copy_n(given_mean.data, count, mean.data);
     std::copy_n(given_variance.data, count, variance.data);
   }
-  shape.for_slabs([&](const Slab& slab) {
+  shape.for_slabs(fixed, [&](const Slab& slab) {
     Channels<T> channels(slab);
     const i64 first = slab.sample * shape.groups + slab.first_channel / shape.group_size;
     if (!fixed)
@@ -294,7 +298,7 @@ void differentiate(const Call& call, const Shape& shape) {
   // What each sample gives to the gradients of the weight and the bias.
   const Workspace memory(2 * shape.samples * shape.channels * sizeof(double));
   double* terms = memory.as<double>();
-  shape.for_slabs([&](const Slab& slab) {
+  shape.for_slabs(false, [&](const Slab& slab) {
     Channels<T> channels(slab);
     const i64 size = shape.group_size;
     const i64 first = slab.sample * shape.groups + slab.first_channel / size;

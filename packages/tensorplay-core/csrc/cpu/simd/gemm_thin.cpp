@@ -33,6 +33,27 @@ template <class T, class Stored, int kRows>
       }
     };
     i64 at = 0;
+    // A shift and a mask widen the two bfloat16 elements of a word where they lie.
+    if constexpr (std::is_same_v<Stored, BrainHalf> && kRows * (kColumns + 2) < kRegisters) {
+      for (; at + 2 * kLanes<T> <= depth; at += 2 * kLanes<T>) {
+        Vec<T> evens[kRows], odds[kRows];
+        for (int i = 0; i < kRows; ++i) {
+          const Vec<T> low = load(a + i * a_stride + at),
+                       high = load(a + i * a_stride + at + kLanes<T>);
+          evens[i] = every_other<0>(low, high), odds[i] = every_other<1>(low, high);
+        }
+#pragma GCC unroll 8
+        for (int j = 0; j < kColumns; ++j) {
+          Vec<uint32_t> words;
+          std::memcpy(&words, columns[j] + at, sizeof words);
+#pragma GCC unroll 4
+          for (int i = 0; i < kRows; ++i) {
+            sums[i][j] += evens[i] * Vec<T>(words << 16);
+            sums[i][j] += odds[i] * Vec<T>(words & 0xffff0000);
+          }
+        }
+      }
+    }
     for (; at + kLanes<T> <= depth; at += kLanes<T>) {
       step(at, [](auto* from) { return load_widened<T>(from); });
     }

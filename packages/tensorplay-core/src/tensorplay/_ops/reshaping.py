@@ -74,9 +74,10 @@ def unflatten(input: Tensor, dim: int, sizes: Ints) -> Tensor:
     """Split one dim into several. One size may be -1."""
     shape = tuple(input.shape)
     dim = wrap_dim(dim, shape)
-    size, known = shape[dim] if shape else 1, math.prod(each for each in sizes if each != -1)
-    full = tuple(size // known if each == -1 and known else each for each in sizes)
-    if not sizes or sizes.count(-1) > 1 or min(full) < 0 or math.prod(full) != size:
+    size, full = shape[dim] if shape else 1, list(sizes)
+    if -1 in sizes and (known := -math.prod(sizes)) > 0:
+        full[sizes.index(-1)] = size // known
+    if not sizes or min(full) < 0 or math.prod(full) != size:
         raise RuntimeError(f"sizes {sizes} don't multiply up to {size}, the size of dim {dim}")
     return _view(input, (*shape[:dim], *full, *shape[dim + 1 :]))
 
@@ -172,19 +173,20 @@ def as_strided(
 def movedim(input: Tensor, source: Ints, destination: Ints) -> Tensor:
     """A view with some dims at new positions, and the others in their order."""
     shape = input.shape
-    moves = {
-        wrap_dim(to, shape): wrap_dim(dim, shape)
-        for dim, to in zip(source, destination, strict=False)
-    }
-    if not len(source) == len(destination) == len(set(moves.values())):
+    order, resting = [-1] * (len(shape) or 1), list(range(len(shape) or 1))
+    for dim, to in zip(source, destination, strict=False):
+        dim, to = wrap_dim(dim, shape), wrap_dim(to, shape)
+        if order[to] < 0 and dim in resting:
+            order[to] = dim
+            resting.remove(dim)
+    if not len(source) == len(destination) == len(order) - len(resting):
         raise RuntimeError(
             f"source {source} and destination {destination} must be equally long, "
             "with no repeated dim"
         )
-    order = [dim for dim in range(len(shape)) if dim not in moves.values()]
-    for to in sorted(moves) if shape else ():
-        order.insert(to, moves[to])
-    return input.permute(order)
+    for dim in resting:
+        order[order.index(-1)] = dim
+    return input.permute(order if shape else ())
 
 
 @op(method=True)

@@ -180,22 +180,7 @@ def _restride_gradient(
 _restride.vjp(input=_restride_gradient)
 
 
-def _reinterpreted(input: Tensor, dtype: DType) -> tuple[Ints, Ints, int, DType]:
-    old, new = input.element_size(), dtype.itemsize
-    shape, strides, offset = tuple(input.shape), input.stride(), input.storage_offset()
-    if old == new:
-        return shape, strides, offset, dtype
-    whole = (*shape[-1:], *strides[:-1], offset)
-    if not shape or strides[-1] != 1 or any(count * old % new for count in whole):
-        raise RuntimeError(
-            f"cannot see {input.dtype} as {dtype} for shape {shape}, strides {strides} and offset "
-            f"{offset}: the last dim must have stride 1, and all else be whole elements of both"
-        )
-    size, *steps, offset = (count * old // new for count in whole)
-    return (*shape[:-1], size), (*steps, 1), offset, dtype
-
-
-@op(view_by(_reinterpreted), differentiable=0)
+@op(view_by("reinterpret"), differentiable=0)
 def _view_dtype(input: Tensor, dtype: DType) -> Tensor: ...
 
 

@@ -179,6 +179,9 @@ for n in 1 2; do
     ip -n 10.9.0.$n link set wire$n up
     ip -n 10.9.0.$n link set lo up
 done
+for n in 1 2; do
+    until ip -n 10.9.0.$n link show wire$n | grep -q 'state UP'; do sleep 0.1; done
+done
 exec "$@"
 """
 

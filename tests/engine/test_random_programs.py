@@ -25,15 +25,21 @@ class Program:
         self.define("x * w")
         self.define(self.pick(["ramp(4, 3)", "ramp(2, 3).t().clone()", "x.permute(2, 0, 1) * 2"]))
 
+    def run_theirs(self, line):
+        for name in self.theirs.keys() & self.names:
+            _ = self.theirs[name].grad_fn  # PyTorch mistakes a stale view for a leaf until then
+        exec(line, self.theirs)
+
     def run(self, line):
         """False, with nothing done here, if PyTorch refuses the line."""
-        for name in self.names:
-            _ = self.theirs[name].grad_fn  # PyTorch mistakes a stale view for a leaf until then
         self.lines.append(line)
         try:
-            exec(line, self.theirs)
+            self.run_theirs(line)
         except (RuntimeError, IndexError):
-            self.lines[-1] = f"# {line}"
+            # A refused line may have made its first write, so PyTorch's side starts again.
+            self.lines[-1], self.theirs = f"# {line}", {"fw": torch}
+            for earlier in self.lines:
+                self.run_theirs(earlier)
             return False
         exec(line, self.ours)
         return True
@@ -75,7 +81,7 @@ class Program:
     def compute(self):
         (name, tensor), (other, _) = self.any_tensor(), self.any_tensor()
         self.define(self.pick([
-            f"{name}[{self.index(tensor.shape, True)}]",
+            f"{name}[{self.index(tensor.shape, True)}].contiguous()",  # as ours always is
             f"{name} + {other}.sum()",
             f"{name}.expand(2, *{name}.shape).sum(0)",
             f"{name}.clone().sin() * w",
@@ -154,3 +160,12 @@ def test_random_programs_match_pytorch(batch):
 @pytest.mark.slow
 def test_many_long_random_programs_match_pytorch():
     check_programs(range(300, 3300), 40)
+
+
+def test_a_write_to_an_empty_view_past_the_end_of_a_reshaped_base():
+    base, weight = tp.ones(2, 3), tp.ones((), requires_grad=True)
+    empty = base.flatten()[None][1:, 1:]
+    base.squeeze_()
+    empty.copy_(weight * 1)
+    base.sum().backward()
+    assert weight.grad == 0

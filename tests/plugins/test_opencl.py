@@ -6,6 +6,7 @@ from pathlib import Path
 
 import pytest
 from launching import PYTHON, finish, output_of
+from opencl_driver import require_driver
 
 import tensorplay as tp
 
@@ -31,6 +32,7 @@ def installed(tmp_path):
 
 
 def test_it_works_beside_a_generated_backend(installed, tmp_path):
+    require_driver()
     cases = Path(__file__).with_name("opencl_cases.py")
     done = finish(*PYTHON, "-m", "pytest", "-p", "no:cacheprovider", cases, **installed)
     assert done.returncode == 0, done.stdout + done.stderr
@@ -61,6 +63,15 @@ def test_it_says_when_it_has_no_driver(installed, tmp_path):
     assert done.stdout == "False\n" and "pyopencl cannot be imported: no loader" in done.stderr
 
 
+def test_it_says_when_the_driver_is_too_old(installed, tmp_path):
+    (tmp_path / "pyopencl.py").write_text("""if True:
+        from types import SimpleNamespace as Made
+        device = Made(version="OpenCL 3.0 PoCL HSTR: pthread-x86_64-unknown-linux-gnu-generic")
+        get_platforms = lambda: [Made(get_devices=lambda: [device])]""")
+    program = "import tensorplay as tp; tp.ones(1, device='opencl')"
+    assert "too old for the processor" in finish(*PYTHON, "-c", program, **installed).stderr
+
+
 def test_it_uses_only_public_names():
     for path in SOURCE.rglob("*.py"):
         for node in ast.walk(ast.parse(path.read_text())):
@@ -70,6 +81,8 @@ def test_it_uses_only_public_names():
 
 @pytest.mark.slow
 def test_the_whole_training_script(installed):
+    require_driver()
+
     def losses(device):
         script = [EXAMPLES / "train_gpt.py", "--steps", "20", "--device", device]
         output = output_of(*PYTHON, *script, TENSORPLAY_FALLBACK="raise", **installed)

@@ -8,6 +8,7 @@ from pathlib import Path
 
 import pytest
 from launching import finish, output_of
+from opencl_driver import require_driver
 
 from tensorplay.plugins import get_include
 from tensorplay.plugins._new_backend import main as new_backend
@@ -89,6 +90,7 @@ print(report.ok, report.kernels["hardswish"]["native"])
 
 
 def test_pip_installs_and_uninstalls_each(tmp_path, monkeypatch):
+    require_driver()
     # PoCL's cache is not safe between processes.
     monkeypatch.setenv("POCL_CACHE_DIR", str(tmp_path / "pocl"))
     # An empty environment that sees this one's packages, pip and setuptools among them.

@@ -43,9 +43,17 @@ class OpenCL(Backend):
             self._absence = f"pyopencl cannot be imported: {error}"
             return []
         try:
-            return [device for platform in cl.get_platforms() for device in platform.get_devices()]
+            found = [device for platform in cl.get_platforms() for device in platform.get_devices()]
         except cl.Error:
             return []
+        # PoCL lists a processor that its compiler does not know, and then builds nothing for it.
+        usable = [each for each in found if not each.version.endswith("-generic")]
+        if found and not usable:
+            self._absence = (
+                f"this PoCL is too old for the processor ({found[0].version}); install a newer "
+                "one, such as conda-forge's pocl-cpu, and name its .icd file in OCL_ICD_VENDORS"
+            )
+        return usable
 
     def device_count(self) -> int:
         return len(self.devices)

@@ -27,7 +27,8 @@ bool lies_within_base(const Tensor& view) {
   const Tensor& base = *view.base;
   return view.storage.get() == base.storage.get() && base.is_dense() &&
          view.offset >= base.offset &&
-         view.offset + checked_span(view.shape, view.strides) <= base.offset + base.numel;
+         (!view.numel ||
+          view.offset + checked_span(view.shape, view.strides) <= base.offset + base.numel);
 }
 
 std::shared_ptr<const ViewStep> make_step(const Tensor& view, const Tensor& parent,

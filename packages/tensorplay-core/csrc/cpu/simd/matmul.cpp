@@ -73,9 +73,8 @@ void multiply_floats(const View& out, const View& left, const View& right, const
   const Layout layout(out, left, right);
   // With one term in each sum, it is the elementwise product of a column and a row.
   if (layout.k == 1 && !bias && !is_float8(out.dtype)) {
-    const Value result{.view = out, .kind = Value::Kind::Tensor};
-    const Value factors[] = {{.view = left, .kind = Value::Kind::Tensor},
-                             {.view = right, .kind = Value::Kind::Tensor}};
+    constexpr auto kTensor = Value::Kind::Tensor;
+    const Value result{{out}, kTensor}, factors[] = {{{left}, kTensor}, {{right}, kTensor}};
     map_elements<Types<T>>({&result, factors, 1, 2, out.dtype}, [](T a, T b) { return a * b; });
     return;
   }

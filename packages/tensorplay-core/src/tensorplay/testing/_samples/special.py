@@ -125,6 +125,25 @@ case(
 )
 
 
+def _on_own_levels(framework: Any, x: Any) -> Any:
+    """A dynamically quantised layer, on zeros and ones, which any number of levels can hold."""
+    layer = importlib.import_module(f"{framework.__name__}.ao.nn.quantized.dynamic").Linear(5, 2)
+    weight = framework.arange(10.0).view(2, 5) - 4
+    layer.set_weight_bias(framework.quantize_per_tensor(weight, 0.5, 0, framework.qint8), None)
+    rows = framework.nn.functional.pad(x.round(), (0, 1), value=1.0)
+    return layer.to(x.device)(rows)
+
+
+case(
+    "quantize_per_tensor",
+    call(T(3, 4, low=0, high=1)),
+    dtypes=("float32",),
+    run=_on_own_levels,
+    order=0,
+    data_dependent=True,
+)
+
+
 def _by_formula(name: str, sample: call) -> None:
     """PyTorch lacks these methods, so there the defining formula stands in."""
 

@@ -27,7 +27,7 @@ test: wheels $(BIN)/tox
 
 test-all: test
 	$(BIN)/tox run -e slow,sanitize,source,py312,py313,clang,aarch64
-	$(BIN)/tox run -e cuda -- -m slow
+	$(BIN)/tox run -e cuda,wheels -- -m slow
 
 docs: wheels $(BIN)/tox
 	$(BIN)/tox run -e api

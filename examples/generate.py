@@ -140,7 +140,10 @@ def load(name: str, dtype: tp.dtype = tp.float32) -> tuple[GPT2, Tokenizer]:
         transposed = isinstance(model.get_submodule(key.rpartition(".")[0]), nn.Linear)
         weights[key] = weight.t().contiguous() if transposed else weight
     model.load_state_dict(weights, assign=True)
-    return model.requires_grad_(False).eval(), Tokenizer.from_file(fetch(name, "tokenizer.json"))
+    tokenizer = Tokenizer.from_file(fetch(name, "tokenizer.json"))
+    # From version 1 of the library, only a compiled tokenizer encodes.
+    tokenizer = tokenizer.compile() if hasattr(tokenizer, "compile") else tokenizer
+    return model.requires_grad_(False).eval(), tokenizer
 
 
 def generate(model: GPT2, prompt: list[int], count: int, temperature: float = 0) -> Iterator[int]:

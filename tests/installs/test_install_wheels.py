@@ -97,3 +97,12 @@ def test_the_core_wheel_is_small_and_passes_auditwheel(tmp_path):
     with zipfile.ZipFile(repaired) as wheel:
         libraries = [name for name in wheel.namelist() if ".so" in name]
     assert [name.partition(".")[0] for name in libraries] == ["tensorplay/_C"]
+
+
+@pytest.mark.slow
+def test_an_example_with_the_latest_of_its_extra(tmp_path):
+    """In the other tests, transformers holds these libraries back."""
+    environment = Environment(tmp_path)
+    environment.pip("install", "--find-links", WHEELS, f"tensorplay-framework[hub]=={VERSION}")
+    script = ROOT / "examples/generate.py"
+    assert "one, two, and a half" in environment.run(environment.python, script, "one, two,")

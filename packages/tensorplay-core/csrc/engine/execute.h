@@ -6,6 +6,10 @@
 namespace tp {
 
 struct Plan {
+  // As an aggregate, it would have all its inline storage cleared for each op.
+  Plan(const Definition& definition, const Arguments& args, Tensor* destination)
+      : definition(definition), args(args), destination(destination) {}
+
   const Definition& definition;
   Arguments args;  // as the kernel will get them; a rule may normalise them
   // The tensor that the caller wants the result in. A rule may make it an output; if it does not,

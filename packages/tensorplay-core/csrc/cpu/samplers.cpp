@@ -157,15 +157,23 @@ void fill_categories(const View& out, const View& input, const Value& state) {
     }
   });
   Generator(state).generate(out.numel, 2, Work::Heavy, [&](auto* words, i64 first, i64 count) {
-    for (i64 i = 0; i < count; ++i) {
-      // Above zero, so that a leading class with no weight is never drawn.
-      const double u = std::max(unit<double>(words, i), 0x1p-54);
-      const T* row = shares + (first + i) / draws * classes;
-      i64 found = 0;
-      for (i64 length = classes; length > 1; length -= length / 2) {
-        found += length / 2 & -i64(row[found + length / 2 - 1] < u);
+    // Each step of a search waits for memory, so several searches advance together.
+    constexpr i64 kTogether = 32;
+    for (i64 begin = 0; begin < count; begin += kTogether) {
+      const i64 searches = std::min(kTogether, count - begin);
+      i64* found = out.as<i64>() + first + begin;
+      double draw[kTogether];
+      const T* rows[kTogether];
+      for (i64 i = 0; i < searches; ++i) {
+        // Above zero, so that a leading class with no weight is never drawn.
+        draw[i] = std::max(unit<double>(words, begin + i), 0x1p-54);
+        rows[i] = shares + (first + begin + i) / draws * classes, found[i] = 0;
       }
-      out.as<i64>()[first + i] = found;
+      for (i64 length = classes; length > 1; length -= length / 2) {
+        for (i64 i = 0; i < searches; ++i) {
+          found[i] += length / 2 & -i64(rows[i][found[i] + length / 2 - 1] < draw[i]);
+        }
+      }
     }
   });
 }

@@ -51,10 +51,9 @@ TP_KERNEL(_leaky_relu_backward) {
 }
 
 TP_KERNEL(_hardtanh_backward) {
-  return map_vectors<Floats>(
-      call,
-      []<class V>(V grad, V x, V low, V high) { return (x <= low) | (x >= high) ? V{} : grad; },
-      {});
+  return map_elements<Floats>(call, []<class T>(T grad, T x, T low, T high) {
+    return (x <= low) | (x >= high) ? T(0) : grad;
+  });
 }
 
 TP_KERNEL(_hardsigmoid) {

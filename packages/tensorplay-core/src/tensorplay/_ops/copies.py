@@ -103,7 +103,8 @@ def contiguous(
     input: Tensor, *, memory_format: MemoryFormat = _layouts.contiguous_format
 ) -> Tensor:
     """The tensor itself if it is contiguous in that format, and otherwise a copy that is."""
-    if is_contiguous(input, memory_format):
+    is_row_major = memory_format is _layouts.contiguous_format
+    if input._is_contiguous if is_row_major else is_contiguous(input, memory_format):
         return input
     if memory_format is _layouts.preserve_format:
         raise RuntimeError("preserve_format does not say which order is wanted")
